@@ -1,0 +1,1 @@
+"""Training jobs described by a YAML file."""
