@@ -1,0 +1,1 @@
+"""Plans where embedding tables live, from a sample of their ids."""

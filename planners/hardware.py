@@ -1,0 +1,117 @@
+"""The machines to plan for, and the constants of the time model."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ByteSize, Field, model_validator
+
+from planners.spec import Spec
+
+MAX_RANKS = 4096
+
+
+class Costs(Spec):
+    """Constants of the time model, as `sharded-tbe bench calibrate` prints them."""
+
+    module_ms: float = Field(0.3, gt=0)
+    """Fixed time of one module's step."""
+    id_ns: float = Field(0.1, gt=0)
+    """Checking and sorting one id."""
+    gather_gb_s: float = Field(12000, gt=0)
+    """Reading a row, or its gradient, for each id."""
+    hbm_gb_s: float = Field(2800, gt=0)
+    """Updating distinct rows, writing the output and reading its gradient."""
+    cache_ms: float = Field(0.15, gt=0)
+    """Fixed time of one cache's step."""
+    cached_id_ns: float = Field(0.1, gt=0)
+    """Finding one id in the cache."""
+    slot_ns: float = Field(0.01, gt=0)
+    """Scanning one slot for victims."""
+    host_row_ns: float = Field(12, gt=0)
+    """Reaching one row in host memory, whatever its size."""
+    host_gb_s: float = Field(55, gt=0)
+    """Moving bytes to or from host memory."""
+    overlap: float = Field(0.6, ge=0, le=1)
+    """With prefetch, the share of the shorter of lookups and transfers that the longer hides."""
+    intra_host_gb_s: float = Field(200, gt=0)
+    """All-to-all bandwidth of a rank within its host. Assumed, not measured."""
+    inter_host_gb_s: float = Field(25, gt=0)
+    """All-to-all bandwidth of a rank to other hosts. Assumed, not measured."""
+
+
+CPU_COSTS = Costs(
+    id_ns=50,
+    gather_gb_s=10,
+    hbm_gb_s=3,
+    cache_ms=0.5,
+    cached_id_ns=20,
+    slot_ns=5,
+    host_row_ns=100,
+    host_gb_s=2,
+    overlap=0,
+    intra_host_gb_s=1,
+    inter_host_gb_s=1,
+)
+
+
+class Hardware(Spec):
+    """Equal ranks on equal hosts. On CPU, `hbm` is RAM and `host` is disk."""
+
+    hbm: ByteSize
+    """Device memory that each rank may use."""
+    host: ByteSize
+    """Host memory that the ranks of one host may use together."""
+    ranks: int = Field(1, ge=1, le=MAX_RANKS)
+    ranks_per_host: int | None = Field(None, ge=1)
+    """Unset: all ranks are on one host."""
+    device: Literal["cuda", "cpu"] = "cuda"
+    costs: Costs = Costs()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.ranks % self.local:
+            raise ValueError(
+                f"ranks ({self.ranks}) must be a multiple of ranks_per_host ({self.local})"
+            )
+        return self
+
+    @property
+    def local(self) -> int:
+        return min(self.ranks, self.ranks_per_host or self.ranks)
+
+    @classmethod
+    def detect(cls, host_dir: str | Path | None = None, **stated: Any) -> Self:
+        """This machine, or the torchrun job that it is part of, with `stated` fields replaced.
+
+        The budgets are 90% of the GPU's memory and 80% of RAM. On CPU they are a rank's share of
+        half the RAM, and 80% of the free disk under `host_dir`.
+        """
+        import torch
+
+        fields = {key: value for key, value in stated.items() if value is not None}
+        cuda = torch.cuda.is_available()
+        ranks = fields.setdefault("ranks", int(os.environ.get("WORLD_SIZE", 1)))
+        local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        local = fields.setdefault("ranks_per_host", local)
+        if fields.setdefault("device", "cuda" if cuda else "cpu") == "cpu":
+            folder = Path(host_dir or tempfile.gettempdir()).absolute()
+            disk = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
+            found = {"hbm": _ram() // 2 // max(1, local), "host": disk.free * 4 // 5}
+            return cls.model_validate({**found, "costs": CPU_COSTS, **fields})
+        if "hbm" not in fields:
+            if not cuda:
+                raise ValueError("there is no GPU here to measure: state `hbm`, such as 72GiB")
+            gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+            fields["hbm"] = gpu.total_memory * 9 // 10
+        return cls.model_validate({"host": _ram() * 4 // 5, **fields})
+
+
+def _ram() -> int:
+    """Physical memory, or the container's limit if that is lower."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.exists() else ""
+    return min(total, int(text)) if text.isdigit() else total
