@@ -1,0 +1,35 @@
+"""The `export` section of a job's YAML file."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
+
+from sharded_tbe.jobs.section import Section
+
+Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class ExportConfig(Section):
+    """What `sharded-tbe export` writes, and the deltas that training writes to update it."""
+
+    precision: Literal["fp16", "int8", "int4", "int2"] = "int8"
+    """How rows are stored, in the export and in deltas."""
+    path: Folder | None = None
+    """The folder to write, replacing any export in it; by default `output_dir/export`."""
+    checkpoint: Folder | None = None
+    """The checkpoint to export; by default the newest."""
+    min_uses: NonNegativeInt = 0
+    """Prune the rows that one pass over the training data uses fewer times than this."""
+    remapping_from: Folder | None = None
+    """Keep the same rows as this earlier export, instead of counting uses."""
+    eval_rows: NonNegativeInt = 200_000
+    """Compare AUC on the first batches of held-out rows, up to this many rows; 0 skips it."""
+    delta_every: PositiveInt | None = None
+    """Steps between deltas in `output_dir/deltas`. Each checkpoint then writes one too."""
+
+    @model_validator(mode="after")
+    def _one_way_to_prune(self) -> Self:
+        if self.min_uses and self.remapping_from:
+            raise ValueError("give min_uses or remapping_from, not both")
+        return self
