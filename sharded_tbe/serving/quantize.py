@@ -1,0 +1,55 @@
+"""Rows in the byte layout of FBGEMM's n-bit inference kernels.
+
+An integer row is an fp16 scale, an fp16 bias, then its codes with the first in the lowest bits.
+A row's bytes depend on that row alone, so a delta and a fresh export agree exactly.
+"""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Precision = Literal["fp16", "int8", "int4", "int2"]
+
+BITS = {"fp16": 16, "int8": 8, "int4": 4, "int2": 2}
+MAX_VALUE = torch.finfo(torch.float16).max / 2  # a row's range must fit fp16 too
+
+
+def row_bytes(dim: int, precision: Precision) -> int:
+    return math.ceil(dim * BITS[precision] / 8) + (0 if precision == "fp16" else 4)
+
+
+def _to_half(values: Tensor, direction: float) -> Tensor:
+    """Round to fp16 upwards (`direction` 1) or downwards (-1)."""
+    half = values.half()
+    beyond = torch.nextafter(half, torch.full_like(half, direction * math.inf))
+    return torch.where((values - half) * direction > 0, beyond, half)
+
+
+def quantize(rows: Tensor, precision: Precision) -> Tensor:
+    """Pack `[n, dim]` floats within `MAX_VALUE` of zero into `[n, row_bytes]` bytes."""
+    if precision == "fp16":
+        return rows.half().contiguous().view(torch.uint8)
+    rows, bits = rows.float(), BITS[precision]
+    # Rounding outwards keeps every value in range, even where the scale is an fp16 subnormal.
+    bias = _to_half(rows.amin(1, keepdim=True), -1)
+    scale = _to_half((rows.amax(1, keepdim=True) - bias) / (2**bits - 1), 1)
+    codes = (rows - bias).div_(scale.where(scale > 0, 1)).round_().to(torch.uint8)
+    per_byte = 8 // bits
+    codes = torch.nn.functional.pad(codes, (0, -rows.shape[1] % per_byte))
+    packed = codes[:, ::per_byte]
+    for position in range(1, per_byte):
+        packed = packed | codes[:, position::per_byte] << position * bits
+    return torch.cat([torch.cat([scale, bias], 1).view(torch.uint8), packed], 1)
+
+
+def dequantize(packed: Tensor, dim: int, precision: Precision) -> Tensor:
+    """The `[n, dim]` fp32 values that a lookup reads from `packed`."""
+    if precision == "fp16":
+        return packed.contiguous().view(torch.float16).float()
+    bits = BITS[precision]
+    header = packed[:, :4].flatten().view(torch.float16).view(-1, 2).float()
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
+    codes = (packed[:, 4:, None] >> shifts & 2**bits - 1).flatten(1)[:, :dim]
+    return codes * header[:, :1] + header[:, 1:]
