@@ -1,0 +1,7 @@
+"""Click data, from files or generated, as a stream of batches."""
+
+from sharded_tbe.jobs.data.batch import Batch
+from sharded_tbe.jobs.data.config import DataConfig
+from sharded_tbe.jobs.data.dataset import Dataset
+
+__all__ = ["Batch", "DataConfig", "Dataset"]

@@ -1,0 +1,40 @@
+"""One rank's share of a global batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+
+_TENSORS = ("dense", "labels", "indices", "offsets", "lengths")
+
+
+@dataclass
+class Batch:
+    """`B` rows of `F` sparse features, with the ids in FBGEMM's layout: by feature, then by row.
+
+    On several ranks every batch has the same `B`, as collectives need. Only the first `rows`
+    rows are data; the others have empty bags and zeros, and belong in no loss or metric.
+    """
+
+    dense: torch.Tensor  # float32 [B, dense features]
+    labels: torch.Tensor  # float32 [B]
+    indices: torch.Tensor  # int64 [ids]
+    offsets: torch.Tensor  # int64 [F * B + 1]
+    lengths: torch.Tensor  # int32 [F * B]
+    rows: int
+    global_rows: int  # `rows`, summed over the ranks
+    position: int  # the `start` that resumes after this batch
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Self:
+        return self._map(torch.Tensor.pin_memory)
+
+    def record_stream(self, stream: Any) -> None:
+        for name in _TENSORS:
+            getattr(self, name).record_stream(stream)
+
+    def _map(self, function: Callable[[torch.Tensor], Any]) -> Self:
+        return replace(self, **{name: function(getattr(self, name)) for name in _TENSORS})

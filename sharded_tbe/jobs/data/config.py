@@ -1,0 +1,111 @@
+"""The `data:` section of a job's YAML file."""
+
+import codecs
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from sharded_tbe.jobs.section import Section
+
+IdMode = Literal["hash", "verbatim", "modulo"]
+
+CRITEO_DENSE = [f"I{i}" for i in range(1, 14)]
+CRITEO_COLUMNS = ["label", *CRITEO_DENSE, *(f"C{i}" for i in range(1, 27))]
+
+
+class FeatureConfig(Section):
+    """How one sparse feature is read or generated."""
+
+    column: str | None = None
+    """The column that holds its ids. By default, the feature's name."""
+    ids: IdMode | None = None
+    """Overrides `data.ids` for this feature."""
+    separator: str | None = Field(None, min_length=1)
+    """Splits a text value into a list of ids. Parquet list columns need none."""
+    max_length: int | None = Field(None, ge=1)
+    """Keeps only this many ids from the end of each list."""
+    ids_per_bag: int = Field(1, ge=1, le=10_000)
+    """Synthetic data: the number of ids in each row."""
+    skew: float | None = Field(None, ge=0, le=10)
+    """Synthetic data: overrides `data.synthetic.skew` for this feature."""
+
+
+class SyntheticConfig(Section):
+    """Generated clicks that depend on the ids and the dense values."""
+
+    rows: int = Field(100_000, ge=1, le=10**12)
+    """The number of rows, held-out ones included."""
+    dense: int = Field(13, ge=0, le=10_000)
+    """The number of dense features."""
+    skew: float = Field(1.05, ge=0, le=10)
+    """The exponent of the ids' Zipf law. 0 is uniform."""
+
+
+class DataConfig(Section):
+    """Where rows come from, and how their columns become features."""
+
+    format: Literal["synthetic", "criteo", "csv", "parquet", "npy"] = "synthetic"
+    """`criteo` has the columns label, I1-I13 and C1-C26, and needs no header. `csv` needs one.
+    `npy` is TorchRec's preprocessed Criteo."""
+    path: str | list[str] | None = None
+    """A file, a directory or a glob, or a list of them. Text may be compressed."""
+    eval_path: str | list[str] | None = None
+    """Held-out files. Without them, the last `eval_fraction` of the rows is held out."""
+    eval_fraction: float = Field(0.1, ge=0, lt=1)
+    """The share of the rows, at the end of `path`, that is held out."""
+    batch_size: int = Field(1024, ge=1, le=2**30)
+    """The rows in a step, on all ranks together."""
+    label: str = "label"
+    """The column that holds 0 or 1."""
+    dense: list[str] | None = None
+    """The numeric columns. By default I1-I13 for `criteo` and `npy`, and otherwise none."""
+    dense_transform: Literal["log", "none"] | None = None
+    """`log` is sign(x) log(1 + abs(x)), and the default but for `.npy` files."""
+    ids: IdMode | None = None
+    """How an id becomes a row. `hash`, the default, takes 7, 007 and 7.0 for one id. `verbatim`
+    hashes the text as it is. `modulo`, the default for `.npy` files, is id % rows."""
+    features: dict[str, FeatureConfig] = {}
+    """Settings for single sparse features, by name."""
+    missing: list[str] = ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
+    """What stands for a missing value in a text file, besides an empty field."""
+    encoding: str = "utf-8"
+    """The encoding of text files."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark in text files."""
+    shuffle_rows: int = Field(0, ge=0, le=100_000_000)
+    """Shuffles training rows within windows of this many, anew in each epoch. 0 keeps the order."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the shuffle and synthetic data."""
+    workers: int = Field(2, ge=1, le=256)
+    """The threads in each rank that turn rows into tensors."""
+    synthetic: SyntheticConfig = SyntheticConfig()
+    """Settings for `format: synthetic`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise ValueError(f"{name!r} is not a text encoding") from None
+        return codecs.lookup(name).name
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.format == "synthetic" and (self.path or self.eval_path):
+            raise ValueError("a path needs data.format: criteo, csv, parquet or npy")
+        return self
+
+    @property
+    def dense_columns(self) -> list[str]:
+        if self.dense is not None:
+            return self.dense
+        return CRITEO_DENSE if self.format in ("criteo", "npy") else []
+
+    @property
+    def num_dense(self) -> int:
+        """The width of `Batch.dense`."""
+        return self.synthetic.dense if self.format == "synthetic" else len(self.dense_columns)
+
+    def feature(self, name: str) -> FeatureConfig:
+        return self.features.get(name) or FeatureConfig()
