@@ -1,6 +1,7 @@
 """The schema of a job's YAML file."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -21,7 +22,7 @@ from sharded_tbe.jobs.data import DataConfig
 from sharded_tbe.jobs.export_config import ExportConfig
 from sharded_tbe.jobs.plan_config import PlannerConfig
 from sharded_tbe.jobs.section import Section
-from sharded_tbe.tables import MAX_DIM, MAX_ROWS, BoundsCheck, Placement, Policy
+from sharded_tbe.tables import MAX_DIM, MAX_ROWS, Placement, Policy
 
 Dim = Annotated[int, Field(ge=1, le=MAX_DIM)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
@@ -79,8 +80,6 @@ class EmbeddingsConfig(Section):
     """Which row leaves the cache: the least often or the least recently used."""
     host_dir: Folder | None = None
     """On CPU, the folder of the memory-mapped files behind `uvm` and `cached` tables."""
-    bounds_check: BoundsCheck = "warning"
-    """What an id outside its table does."""
     stats_interval: PositiveInt = 100
     """The first step at which cache statistics are logged."""
 
@@ -162,6 +161,18 @@ class ScheduleConfig(Section):
     final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The factor at the end of the decay, and from then on."""
 
+    def factor(self, step: int) -> float:
+        """The factor for update number `step`, which counts from 1."""
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        if not self.decay_steps:
+            return 1.0
+        # The decay's first update is still at the full rate, so that none of its own is at 0.
+        elapsed = step - 1 - max(self.decay_start, self.warmup_steps)
+        left = 1 - min(max(elapsed / self.decay_steps, 0), 1)
+        shape = {"linear": left, "quadratic": left**2, "cosine": math.sin(left * math.pi / 2) ** 2}
+        return self.final_factor + (1 - self.final_factor) * shape[self.decay]
+
 
 class OptimizerConfig(Section):
     """How the tables and the dense model learn."""
@@ -203,8 +214,9 @@ class CheckpointConfig(Section):
     """Write one when training ends; `sharded-tbe export` reads it."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
-    resume: bool = True
-    """Continue from the newest. With `false`, start afresh and replace what `output_dir` holds."""
+    resume: Literal["auto"] | bool = "auto"
+    """`auto` continues from the newest, unless settings that shape the weights have changed.
+    `true` continues even then. `false` starts afresh, and deletes the old checkpoints."""
 
 
 class Job(Section):

@@ -37,7 +37,9 @@ class ClickMetrics:
         auc = logloss = entropy = calibration = None
         if rows:
             mean = MeanMetric(sync_on_compute=False)
-            mean.update(F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none"))
+            mean.update(
+                F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
+            )
             logloss = float(mean.compute())
             if 0 < clicks < rows:
                 predicted, rate = logits.double().sigmoid(), clicks / rows

@@ -66,7 +66,9 @@ class DCN(nn.Module):
         self.top = _head([width, *config.top])
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        crossed = first = pooled if self.bottom is None else torch.cat([self.bottom(dense), pooled], 1)
+        crossed = first = (
+            pooled if self.bottom is None else torch.cat([self.bottom(dense), pooled], 1)
+        )
         for layer in self.cross:
             crossed = crossed + first * layer(crossed)
         return self.top(crossed)
@@ -74,7 +76,7 @@ class DCN(nn.Module):
 
 def build_model(job: Job) -> nn.Module:
     """The job's dense model, whose initial weights depend only on the job's seed."""
-    config, dense_inputs, dims = job.model, job.data.dense_inputs, job.feature_dims
+    config, dense_inputs, dims = job.model, job.data.num_dense, job.feature_dims
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(job.seed)
         if config.type in ("dlrm", "dcn"):

@@ -49,8 +49,9 @@ class Ranks:
             raise error or ValueError(next(m for m in messages if m is not None))
 
 
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def launched_ranks() -> int:
+    """The number of processes that torchrun started, or 0 outside it."""
+    return int(os.environ.get("WORLD_SIZE", 0)) if "RANK" in os.environ else 0
 
 
 def choose_device(name: str) -> torch.device:
@@ -74,7 +75,7 @@ def join_ranks(device: torch.device, distributed: bool) -> Iterator[Ranks]:
         yield Ranks(device)
         return
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if under_torchrun():
+    if launched_ranks():
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

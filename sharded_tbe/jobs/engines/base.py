@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from sharded_tbe import TableBatchedEmbedding
+from sharded_tbe import Cache, TableBatchedEmbedding, checkpoint
 from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.data import Batch
 
 INIT_BLOCK = 2**20  # elements that share a random stream
 
@@ -27,34 +28,35 @@ class Shard(NamedTuple):
 class Engine(abc.ABC):
     """A job's tables on one rank. All ranks must make the same calls in the same order."""
 
+    tables: nn.Module
     modules: list[TableBatchedEmbedding]  # this rank's; none under stock TorchRec
 
     @abc.abstractmethod
-    def prepare(self, indices: Tensor, offsets: Tensor, prefetch: bool) -> Any:
+    def prepare(self, batch: Batch, prefetch: bool) -> Any:
         """Start on a batch's ids, on the current stream, and return what `lookup` needs."""
 
     @abc.abstractmethod
     def lookup(self, prepared: Any) -> Tensor:
-        """Pooled rows `[B, sum of dims]` in the job's feature order. Backward trains them."""
+        """Summed rows `[B, sum of dims]` in the job's feature order. Backward trains them."""
 
     @abc.abstractmethod
     def set_learning_rate(self, lr: float) -> None: ...
 
-    @abc.abstractmethod
-    def finish_step(self) -> None:
-        """Apply whatever gradients the backward calls since the last step have left pending."""
-
-    @abc.abstractmethod
     def shards(self) -> list[Shard]:
         """This rank's weights, up to date."""
+        shards = checkpoint.table_shards(self.tables)
+        return [Shard(s.name, s.row_offset, s.column_offset, s.weight) for s in shards]
 
-    @abc.abstractmethod
-    def state_dict(self) -> dict[str, Any]:
-        """Views of weights and optimizer state, under `TableBatchedEmbedding`'s keys."""
 
-    @abc.abstractmethod
-    def loaded(self, step: int) -> None:
-        """Called once a checkpoint of `step` has been read into the views of `state_dict`."""
+def module_options(job: Job) -> dict[str, Any]:
+    """The arguments of `TableBatchedEmbedding` that a job sets alike for all of its modules."""
+    return {
+        "seed": job.seed,
+        "accumulate": job.train.accumulate,
+        "cache": Cache(policy=job.embeddings.cache_policy),
+        "host_dir": job.embeddings.host_dir,
+        "stats_interval": job.embeddings.stats_interval,
+    }
 
 
 def derive_seed(*parts: object) -> int:

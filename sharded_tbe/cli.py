@@ -1,0 +1,74 @@
+"""The `sharded-tbe` command: arguments in, a call out."""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.logging import RichHandler
+
+from sharded_tbe.bench.command import app as bench
+from sharded_tbe.jobs.loading import load_job
+from sharded_tbe.jobs.ranks import USER_ERRORS
+
+app = typer.Typer(
+    help="Train, plan and export recommendation models whose embedding tables outgrow a GPU.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(bench, name="bench")
+
+Config = Annotated[Path, typer.Argument(help="The job's YAML file.", show_default=False)]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the file's."),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the tables' own log lines too.")]
+
+
+@app.command()
+def train(config: Config, overrides: Overrides = None, verbose: Verbose = False) -> None:
+    """Train a job, or continue it from its newest checkpoint."""
+    job = load_job(config, overrides or ())
+    from sharded_tbe.jobs.train import train
+
+    logger = logging.getLogger("sharded_tbe")
+    logger.setLevel(logging.INFO if verbose else logging.WARNING)
+    logger.handlers, logger.propagate = [RichHandler(show_path=False)], False
+    if isinstance(outcome := train(job), signal.Signals):
+        raise typer.Exit(128 + outcome)
+
+
+@app.command()
+def plan(config: Config, overrides: Overrides = None) -> None:
+    """Place a job's tables and explain the plan, without allocating them."""
+    job = load_job(config, overrides or ())
+    from sharded_tbe.jobs.plan import plan_command
+
+    plan_command(job)
+
+
+@app.command()
+def export(config: Config, overrides: Overrides = None) -> None:
+    """Quantize a job's newest checkpoint for serving."""
+    job = load_job(config, overrides or ())
+    from sharded_tbe.jobs.export import export_command
+
+    export_command(job)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command. A user's mistake is one message, unless SHARDED_TBE_TRACEBACK is set."""
+    try:
+        app(arguments, prog_name="sharded-tbe")
+    except (*USER_ERRORS, torch.OutOfMemoryError) as error:
+        if os.environ.get("SHARDED_TBE_TRACEBACK"):
+            raise
+        rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+        print(f"error{rank}: {str(error) or type(error).__name__}", file=sys.stderr)
+        sys.exit(1)
