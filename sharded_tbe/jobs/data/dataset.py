@@ -10,6 +10,7 @@ import torch
 from sharded_tbe.jobs.data import stream
 from sharded_tbe.jobs.data.batch import Batch
 from sharded_tbe.jobs.data.config import DataConfig
+from sharded_tbe.jobs.data.files import Files, find_files
 from sharded_tbe.jobs.data.rows import Chunk, Rows, Source
 from sharded_tbe.jobs.data.synthetic import Synthetic
 from sharded_tbe.tables import MAX_ROWS, check_choice, check_count
@@ -21,7 +22,7 @@ class Dataset:
     """The rows that `config` describes.
 
     `features` maps each sparse feature's name to the rows of its table, in the order that
-    batches have. Construction finds the files and checks the first one's columns.
+    batches have. Construction finds the files and checks their columns.
     """
 
     def __init__(self, config: DataConfig, features: Mapping[str, int]) -> None:
@@ -37,8 +38,20 @@ class Dataset:
                 )
         self.config = config
         self.features = dict(features)
-        self._source: Source = Synthetic(config, features)
+        self._source: Source
         self._held_out: Source | None = None
+        if config.format == "synthetic":
+            self._source = Synthetic(config, features)
+            return
+        paths = find_files("data.path", config.path, config.format)
+        if config.eval_path:
+            held_out = find_files("data.eval_path", config.eval_path, config.format)
+            self._held_out = Files(held_out, config, features)
+            taken = {path.resolve() for path in held_out}
+            paths = [path for path in paths if path.resolve() not in taken]
+            if not paths:
+                raise ValueError("data.eval_path holds out every file of data.path")
+        self._source = Files(paths, config, features)
 
     def rows(self, split: Split) -> int:
         """The number of rows in a split. Text files are read once to count them."""

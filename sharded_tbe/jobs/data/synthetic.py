@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from sharded_tbe.jobs.data.config import DataConfig
-from sharded_tbe.jobs.data.hashing import mix
+from sharded_tbe.jobs.data.hashing import GOLDEN, mix, remainder
 from sharded_tbe.jobs.data.rows import Chunk, Rows
 
 CHUNK_VALUES = 2**19
@@ -16,7 +16,7 @@ BIAS, SPARSE_SIGNAL, DENSE_SIGNAL = -1.5, 2.0, 1.0
 
 def uniform(key: np.uint64, counters: np.ndarray) -> np.ndarray:
     """A number in [0, 1) for each int64 counter."""
-    bits = mix(counters.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key)
+    bits = mix(counters.view(np.uint64) * GOLDEN + key)
     return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
@@ -34,7 +34,7 @@ def zipf(quantiles: np.ndarray, rows: int, skew: float) -> np.ndarray:
     stride = int(0.618 * min(rows, 2**62 // rows)) + 1
     while math.gcd(stride, rows) != 1:
         stride += 1
-    return np.minimum(x.astype(np.int64), rows) * stride % rows
+    return remainder(np.minimum(x.astype(np.int64), rows) * stride, rows)
 
 
 def falling(count: int, norm: float) -> np.ndarray:
