@@ -1,0 +1,1 @@
+"""Benchmarks: the workloads, and their timing beside FBGEMM."""

@@ -1,0 +1,127 @@
+"""Time the tables of one workload on both sides, and check that the sides agree."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from sharded_tbe.bench.batches import Batch, draw, output_gradient
+from sharded_tbe.bench.results import Figures, Result, per_step
+from sharded_tbe.bench.sides import DTYPES, OPTIMIZERS, Fbgemm, Ours, Side
+from sharded_tbe.bench.timing import Settings, alternate, kernels, release
+from sharded_tbe.bench.workloads import Workload
+
+
+class Bench:
+    """Measures workloads in turn, keeping FBGEMM's host tables while the next can use them."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._fbgemm: Fbgemm | None = None
+
+    def measure(self, workload: Workload) -> Result:
+        """Run both sides over the same batches, from the same weights."""
+        settings, device = self.settings, self.settings.device
+        fbgemm, self._fbgemm = self._fbgemm, None  # so that a failure leaves nothing half-used
+        if fbgemm and not fbgemm.serves(workload):
+            fbgemm = None
+        release()
+        if workload.model:
+            from sharded_tbe.bench.model import measure_model
+
+            return measure_model(workload, settings)
+        if fbgemm:
+            fbgemm.adopt(workload)
+        elif not settings.alone:
+            fbgemm = Fbgemm(workload, device)
+        result = _measure(Ours(workload, device), fbgemm, settings)
+        if workload.placement != "hbm":
+            self._fbgemm = fbgemm
+        return result
+
+
+def _measure(ours: Ours, fbgemm: Fbgemm | None, settings: Settings) -> Result:
+    workload, device, steps = ours.workload, settings.device, settings.steps
+    sides: list[Side] = [ours, fbgemm] if fbgemm else [ours]
+    stream = draw(workload, device)
+    warmup, *rounds, extra, [last] = (
+        list(itertools.islice(stream, count))
+        for count in (workload.warmup, *[steps] * settings.rounds, steps * settings.profile, 1)
+    )
+    gradient = output_gradient(workload, last)
+    distinct = [ids.unique().long() for ids in last.split(workload)]
+    result = Result(workload=workload, ids=len(last.indices), distinct_rows=sum(map(len, distinct)))
+    result.forward_bytes, result.backward_bytes = traffic(workload, last, distinct)
+
+    def train(side: Side, batches: Sequence[Batch]) -> None:
+        with side.meter.turn():
+            side.train(batches, gradient)
+
+    choices = {}
+    if fbgemm:
+        with fbgemm.meter.turn():
+            choices["step"] = fbgemm.tune(partial(fbgemm.train, warmup[:1] * 4, gradient))
+        fbgemm.meter.peak = None
+        # The gradient is fixed, so rows are independent, and only those compared need to be equal.
+        fbgemm.restart(distinct, ours.rows(distinct))
+    for side in sides:
+        train(side, warmup)
+    ours.module.reset_cache_stats()
+    times = alternate(sides, rounds, lambda side, batches: side.train(batches, gradient))
+    for side in sides:
+        result.sides[side.name] = Figures(
+            step_ms=times[side.name],
+            build_seconds=side.build_seconds,
+            peak_hbm_bytes=side.meter.peak,
+            cache_bytes=side.cache_bytes(),
+            settings=choices if side is fbgemm else {},
+        )
+    if workload.placement != "hbm":
+        stats = ours.module.cache_stats()
+        result.sides["ours"].cache_per_step = per_step([stats], steps * settings.rounds)
+    if settings.profile:
+        for side in sides:
+            result.sides[side.name].kernels = kernels(partial(train, side, extra), steps, device)
+
+    if fbgemm:
+        taken = len(warmup) + steps * len(rounds) + len(extra) + 1
+        # Each side rounds every update in its own way, and the errors add as a random walk.
+        tolerance = max(1e-4, torch.finfo(DTYPES[workload.dtype]).eps * math.sqrt(taken))
+        result.check(
+            "outputs", ours.train([last], gradient), fbgemm.train([last], gradient), tolerance
+        )
+        for mine, theirs in zip(ours.rows(distinct), fbgemm.rows(distinct), strict=True):
+            result.check("rows", mine, theirs, tolerance)
+        if workload.placement == "cached" and 0 < fbgemm.cache_bytes() < ours.cache_bytes():
+            result.error = "our cache is larger than FBGEMM's"
+    # Last, because FBGEMM counts a forward pass as a step of Adam.
+    if workload.placement == "hbm":
+        if fbgemm:
+            choices["forward"] = fbgemm.tune(partial(fbgemm.infer, rounds[0][:10]))
+        for side in sides:
+            side.infer(warmup)
+        for name, time in alternate(sides, rounds, Side.infer).items():
+            result.sides[name].forward_ms = time
+    result.compare()
+    return result
+
+
+def traffic(workload: Workload, batch: Batch, distinct: Sequence[Tensor]) -> tuple[int, int]:
+    """The bytes of a forward and of a backward pass, as `docs/benchmarks.md` counts them."""
+    state = list(OPTIMIZERS[workload.optimizer][0]().state.values())
+    inputs = (
+        batch.indices.nbytes + batch.offsets.nbytes + 4 * len(batch.indices) * workload.weighted
+    )
+    forward = backward = inputs
+    for feature, bags, ids, rows in zip(
+        workload.features, workload.batch_sizes, batch.split(workload), distinct, strict=True
+    ):
+        row = feature.dim * workload.itemsize
+        output = 4 * feature.dim * (len(ids) if workload.pooling == "none" else bags)
+        row_state = 4 * (state.count("row") + feature.dim * state.count("element"))
+        forward += len(ids) * row + output
+        backward += output + 2 * len(rows) * (row + row_state)
+    return forward, backward

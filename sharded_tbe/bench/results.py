@@ -1,0 +1,103 @@
+"""What a run of `bench` measured, and its JSON form."""
+
+import math
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from sharded_tbe import CacheStats
+from sharded_tbe.bench.timing import Kernel, Time
+from sharded_tbe.bench.workloads import Workload
+
+_PACKAGES = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu")
+
+
+@dataclass(kw_only=True)
+class Figures:
+    """One side's figures on one workload."""
+
+    step_ms: Time
+    forward_ms: Time | None = None
+    build_seconds: float
+    peak_hbm_bytes: int | None
+    cache_bytes: int | None = None
+    cache_per_step: dict[str, float] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    kernels: list[Kernel] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Result:
+    """One workload's figures. `error` says why they are missing, or not to be trusted."""
+
+    workload: Workload
+    sides: dict[str, Figures] = field(default_factory=dict)
+    ratio: float | None = None  # FBGEMM's step time over ours
+    forward_ratio: float | None = None
+    ids: int = 0
+    distinct_rows: int = 0
+    forward_bytes: int = 0
+    backward_bytes: int = 0
+    differences: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    def compare(self) -> None:
+        """Work out the ratios, where both sides ran."""
+        if len(self.sides) == 2:
+            ours, theirs = self.sides["ours"], self.sides["fbgemm"]
+            self.ratio = theirs.step_ms.median / ours.step_ms.median
+            if ours.forward_ms and theirs.forward_ms:
+                self.forward_ratio = theirs.forward_ms.median / ours.forward_ms.median
+
+    def check(self, what: str, ours: torch.Tensor, theirs: torch.Tensor, tolerance: float) -> None:
+        """Record the norm of the difference as a share of FBGEMM's norm; fail past `tolerance`."""
+        ours, theirs = ours.float(), theirs.float()
+        share = ((ours - theirs).norm() / theirs.norm().clamp_min(1e-30)).item()
+        share = share if math.isfinite(share) else 1e30  # JSON has no NaN
+        if share >= self.differences.get(what, 0):
+            self.differences[what] = share
+            if share > tolerance:
+                self.error = f"the two sides' {what} differ by {share:.1e}, above {tolerance:.1e}"
+
+
+@dataclass(kw_only=True)
+class Report:
+    """A whole run, and the machine that it ran on."""
+
+    format_version: Literal[1] = 1
+    machine: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        return TypeAdapter(Report).dump_json(self, indent=1).decode() + "\n"
+
+    @staticmethod
+    def load(path: Path) -> "Report":
+        try:
+            return TypeAdapter(Report).validate_json(path.read_text("utf-8-sig"))
+        except UnicodeDecodeError:
+            problem = "it is not UTF-8 text"
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+        raise ValueError(f"{path} is not the output of `bench --json`: {problem}")
+
+
+def per_step(stats: Sequence[CacheStats], steps: int) -> dict[str, float]:
+    """The caches' counters, summed and divided by `steps`."""
+    names = [f.name for f in fields(CacheStats) if f.name != "tables"]
+    return {name: sum(getattr(each, name) for each in stats) / steps for name in names}
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    machine = {"device": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu}
+    return machine | {
+        name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)
+    }

@@ -1,0 +1,58 @@
+"""Run a list of workloads, reporting each as soon as it is measured."""
+
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from sharded_tbe.bench import display
+from sharded_tbe.bench.measure import Bench
+from sharded_tbe.bench.results import Report, Result, describe_machine
+from sharded_tbe.bench.timing import Settings
+from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.extras import require_torchrec
+
+STDOUT = Path("-")
+
+
+def _console(stderr: bool) -> Console:
+    # Wide enough that no table is ever squeezed; a narrow terminal wraps the lines.
+    return Console(stderr=stderr, width=200, markup=False, highlight=False, emoji=False)
+
+
+def run(workloads: Sequence[Workload], settings: Settings, json: Path | None = None) -> Report:
+    """Measure each workload. One that fails gets an `error`, and the rest still run."""
+    for workload in workloads:
+        workload.validate()
+    if any(workload.model for workload in workloads):
+        require_torchrec("Timing a whole model")
+    elif not settings.alone:
+        require_torchrec("Comparing with FBGEMM (--alone times our side only)")
+    torch.zeros(1, device=settings.device)  # neither side's build pays for starting CUDA
+    report, bench = Report(machine=describe_machine(settings.device)), Bench(settings)
+    progress = _console(stderr=True)
+
+    def save() -> None:
+        if json and json != STDOUT:
+            json.parent.mkdir(parents=True, exist_ok=True)
+            json.write_text(report.to_json(), "utf-8")
+
+    save()
+    for workload in workloads:
+        try:
+            result = bench.measure(workload)
+        except Exception as error:
+            if not isinstance(error, ValueError | OSError | MemoryError | torch.OutOfMemoryError):
+                traceback.print_exc()
+            result = Result(workload=workload, error=str(error) or type(error).__name__)
+        report.results.append(result)
+        save()
+        progress.print(display.headline(result))
+        display.show_kernels(result, progress)
+    if json == STDOUT:
+        print(report.to_json(), end="")
+    else:
+        display.show(report, _console(stderr=False))
+    return report
