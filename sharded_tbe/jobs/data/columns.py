@@ -1,6 +1,7 @@
 """Arrow columns to labels, dense values and ids. A value means the same in every file format."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.compute as pc
 
 from sharded_tbe.jobs.data.config import FeatureConfig, IdMode
 from sharded_tbe.jobs.data.hashing import hash_bytes, remainder
-from sharded_tbe.jobs.data.rows import offsets_of
+from sharded_tbe.jobs.data.rows import Bags, offsets_of
 from sharded_tbe.tables import MAX_ROWS, check_choice, check_count
 
 MAX_ID_BYTES = 65_536
@@ -42,34 +43,30 @@ def to_labels(column: pa.Array) -> np.ndarray:
 
 
 def to_dense(column: pa.Array) -> np.ndarray:
-    """Float32 values, with 0 for missing ones."""
-    column = _plain(column)
+    """Float32 values, with NaN for missing ones."""
     cause = "is not a number (see data.missing and data.decimal)"
-    values = _numpy(_cast(column, pa.float64(), cause))
-    refuse(column, np.abs(values) > np.finfo(np.float32).max, "is out of float32's range")
-    return np.where(np.isnan(values), 0, values).astype(np.float32)
+    values = _numpy(_cast(_plain(column), pa.float32(), cause))
+    refuse(column, np.isinf(values), "is out of float32's range")
+    return values
 
 
-def to_bags(
-    column: pa.Array, rows: int, mode: IdMode, feature: FeatureConfig
-) -> tuple[np.ndarray, np.ndarray]:
-    """The table rows that a column names, and how many each of its values has."""
-    column = _plain(column)
+def to_bags(column: pa.Array, rows: int, mode: IdMode, feature: FeatureConfig) -> Bags:
+    """The table rows that each value of a column names."""
     if feature.separator and not pa.types.is_nested(column.type):
         # Brackets and quotes are how pandas writes a list.
-        lists = pc.split_pattern(pc.utf8_trim(_text(column), "[] "), feature.separator)
+        lists = pc.split_pattern(pc.utf8_trim(_text(_plain(column)), "[] "), feature.separator)
         column = pa.ListArray.from_arrays(
             lists.offsets, pc.utf8_trim(lists.values, "'\" "), mask=lists.is_null()
         )
     if not pa.types.is_nested(column.type):
         ids, present = _to_ids(column, rows, mode)
-        if mode == "modulo":
-            return ids if present.all() else ids[present], present.astype(np.int64)
-        return ids, np.ones(len(ids), np.int64)
+        if mode == "modulo" and not present.all():
+            return Bags(ids[present], offsets_of(present))
+        return Bags.even(ids)
     lengths = _numpy(pc.list_value_length(column).fill_null(0))
     owners = np.repeat(np.arange(len(column)), lengths)
     try:
-        ids, present = _to_ids(_plain(column.flatten()), rows, mode)
+        ids, present = _to_ids(column.flatten(), rows, mode)
     except BadValueError as error:
         raise BadValueError(int(owners[error.index]), str(error)) from None
     ids, owners = ids[present], owners[present]
@@ -77,7 +74,7 @@ def to_bags(
     if feature.max_length:
         ids = ids[offsets_of(lengths)[owners + 1] - np.arange(len(ids)) <= feature.max_length]
         lengths = np.minimum(lengths, feature.max_length)
-    return ids, lengths
+    return Bags(ids, offsets_of(lengths))
 
 
 def hash_ids(
@@ -91,12 +88,18 @@ def hash_ids(
     """
     check_choice("ids", ids, IdMode)
     check_count("rows", rows, 1, MAX_ROWS)
-    found, present = _to_ids(_plain(pa.array(values)), rows, ids)
+    found, present = _to_ids(pa.array(values), rows, ids)
     return np.where(present, found, -1) if ids == "modulo" else found
 
 
 def _to_ids(column: pa.Array, rows: int, mode: IdMode) -> tuple[np.ndarray, np.ndarray]:
     """A table row for each value, 0 for a missing one, and which values are present."""
+    if pa.types.is_dictionary(column.type) and 0 < len(column.dictionary) < len(column):
+        with suppress(BadValueError):  # It is found again below if a row has it.
+            ids, present = _to_ids(column.dictionary, rows, mode)
+            codes = _numpy(column.indices.cast(pa.int64()).fill_null(len(ids)))
+            return np.append(ids, 0).take(codes), np.append(present, False).take(codes)
+    column = _plain(column)
     if mode == "modulo":
         if not pa.types.is_integer(column.type):
             text = _tidy(_text(column))
@@ -108,7 +111,9 @@ def _to_ids(column: pa.Array, rows: int, mode: IdMode) -> tuple[np.ndarray, np.n
     text = _text(column)
     if mode == "hash" and not pa.types.is_integer(column.type):
         text = _tidy(text)
-    data, starts, lengths = _bytes(text)
+    data, offsets = _bytes(text)
+    starts = np.subtract(offsets[:-1], offsets[0], dtype=np.int64)
+    lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
     refuse(text, lengths > MAX_ID_BYTES, f"is longer than an id may be: {MAX_ID_BYTES:,} bytes")
     present = lengths > 0
     if text.null_count:
@@ -152,12 +157,11 @@ def _text(column: pa.Array) -> pa.Array:
     return pc.if_else(whole, integers.cast(pa.string()), others.cast(pa.string()))
 
 
-def _bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The bytes of a string array, and each value's start and length in them."""
+def _bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a string array's values, and Arrow's offsets, the first of which is theirs."""
     _, offsets, data = text.buffers()
-    ends = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset).astype(np.int64)
-    used = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
-    return used, ends[:-1] - ends[0], np.diff(ends)
+    offsets = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets
 
 
 def _cast(column: pa.Array, kind: pa.DataType, cause: str) -> pa.Array:

@@ -114,7 +114,7 @@ class Files:
             raise ValueError(
                 f"{file.path}, column {name!r}: values of type {column.type} cannot be used here"
             ) from None
+        dense.view(np.int32)[...] *= ~np.isnan(dense)  # NaN to 0, without a branch
         if (config.dense_transform or ("none" if prepared else "log")) == "log":
             dense = np.copysign(np.log1p(np.abs(dense)), dense)
-        ids, lengths = zip(*bags, strict=True)
-        return Rows.pack(labels, dense.T.copy(), np.concatenate(ids), np.stack(lengths))
+        return Rows(labels, dense.T.copy(), bags)

@@ -15,10 +15,12 @@ from sharded_tbe.jobs.data.formats import BLOCK_ROWS, Block, find_columns, row_p
 class ParquetFile:
     def __init__(self, path: Path, columns: list[str], config: DataConfig) -> None:
         self.path = path
+        self._dictionaries: list[str] = []
         with self._open() as file:
             names = file.schema_arrow.names
             groups = range(file.num_row_groups)
             self._sizes: list[int] = [file.metadata.row_group(i).num_rows for i in groups]
+            self._dictionaries = _repetitive_columns(file.metadata)
         self._columns = [names[i] for i in find_columns(columns, names, path)]
 
     def count(self) -> int:
@@ -41,8 +43,25 @@ class ParquetFile:
         try:
             # With these buffers a row group of any size streams.
             with pq.ParquetFile(
-                self.path, buffer_size=2**18, pre_buffer=False, page_checksum_verification=True
+                self.path,
+                buffer_size=2**18,
+                pre_buffer=False,
+                read_dictionary=self._dictionaries,
+                page_checksum_verification=True,
             ) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
             raise ValueError(f"{self.path} cannot be read as Parquet: {error}") from None
+
+
+def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:
+    """String columns with so few distinct values that it pays to hash each of them once."""
+    if not metadata.num_row_groups:
+        return []
+    columns = map(metadata.row_group(0).column, range(metadata.num_columns))
+    return [
+        column.path_in_schema
+        for column in columns
+        if column.physical_type == "BYTE_ARRAY"
+        and column.total_uncompressed_size < 2.5 * column.num_values
+    ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,62 +14,72 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
-def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + length), one after another."""
-    offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+class Bags(NamedTuple):
+    """One feature's ids. Row i has `ids[offsets[i] : offsets[i + 1]]`."""
+
+    ids: np.ndarray  # int64
+    offsets: np.ndarray  # int64 [rows + 1]
+
+    @staticmethod
+    def even(ids: np.ndarray, length: int = 1) -> "Bags":
+        return Bags(ids, _steps(len(ids) // length, length))
+
+    @staticmethod
+    def join(parts: Sequence["Bags"]) -> "Bags":
+        """A copy of `parts`, one after another, with offsets from 0."""
+        ids = [part.ids[part.offsets[0] : part.offsets[-1]] for part in parts]
+        offsets = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64)
+        row = total = 0
+        for part, used in zip(parts, ids, strict=True):
+            np.add(part.offsets, total - part.offsets[0], out=offsets[row:][: len(part.offsets)])
+            row, total = row + len(part.offsets) - 1, total + len(used)
+        return Bags(np.concatenate(ids), offsets)
+
+    def take(self, which: np.ndarray) -> "Bags":
+        starts = self.offsets[which]
+        lengths = self.offsets[which + 1] - starts
+        offsets = offsets_of(lengths)
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return Bags(self.ids[places], offsets)
+
+
+@lru_cache(maxsize=16)
+def _steps(count: int, length: int) -> np.ndarray:
+    return np.arange(count + 1) * length
 
 
 @dataclass(frozen=True)
 class Rows:
-    """`n` rows. The bag of feature f in row i is `ids[offsets[f, i] : offsets[f, i + 1]]`."""
+    """Converted rows. Their arrays may be shared, and are never written to."""
 
-    labels: np.ndarray  # float32 [n]
-    dense: np.ndarray  # float32 [n, dense features]
-    ids: np.ndarray  # int64
-    offsets: np.ndarray  # int64 [features, n + 1]
-
-    @staticmethod
-    def pack(labels: np.ndarray, dense: np.ndarray, ids: np.ndarray, lengths: np.ndarray) -> "Rows":
-        """From ids ordered by feature, then by row, and their `[features, n]` bag lengths."""
-        features, n = lengths.shape
-        flat = offsets_of(lengths)
-        offsets = np.lib.stride_tricks.as_strided(flat, (features, n + 1), (8 * n, 8))
-        return Rows(labels, dense, ids, offsets)
+    labels: np.ndarray  # float32 [rows]
+    dense: np.ndarray  # float32 [rows, dense features]
+    sparse: list[Bags]
 
     @staticmethod
-    def blank(n: int, dense: int, features: int) -> "Rows":
-        zeros = np.zeros(n, np.float32), np.zeros((n, dense), np.float32)
-        return Rows(*zeros, np.zeros(0, np.int64), np.zeros((features, n + 1), np.int64))
+    def blank(rows: int, dense: int, features: int) -> "Rows":
+        empty = Bags(np.zeros(0, np.int64), _steps(rows, 0))
+        zeros = np.zeros(rows, np.float32), np.zeros((rows, dense), np.float32)
+        return Rows(*zeros, [empty] * features)
 
     @staticmethod
     def join(parts: Sequence["Rows"]) -> "Rows":
-        """A copy of `parts`, one after another."""
-        bounds = zip(*(part.offsets[:, [0, -1]].tolist() for part in parts), strict=True)
-        ids = [part.ids[a:b] for f in bounds for part, (a, b) in zip(parts, f, strict=True)]
-        return Rows.pack(
+        return Rows(
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.dense for part in parts]),
-            np.concatenate(ids),
-            np.concatenate([part.lengths for part in parts], axis=1),
+            [Bags.join(bags) for bags in zip(*(part.sparse for part in parts), strict=True)],
         )
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    @property
-    def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets, axis=1)
-
     def slice(self, start: int, stop: int) -> "Rows":
-        offsets = self.offsets[:, start : stop + 1]
-        return Rows(self.labels[start:stop], self.dense[start:stop], self.ids, offsets)
+        sparse = [Bags(ids, offsets[start : stop + 1]) for ids, offsets in self.sparse]
+        return Rows(self.labels[start:stop], self.dense[start:stop], sparse)
 
     def take(self, which: np.ndarray) -> "Rows":
-        starts = self.offsets[:, which]
-        lengths = self.offsets[:, which + 1] - starts
-        ids = self.ids[spans(starts.ravel(), lengths.ravel())]
-        return Rows.pack(self.labels[which], self.dense[which], ids, lengths)
+        sparse = [bags.take(which) for bags in self.sparse]
+        return Rows(self.labels[which], self.dense[which], sparse)
 
 
 class Chunk(NamedTuple):

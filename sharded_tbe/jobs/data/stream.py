@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from sharded_tbe.jobs.data.batch import Batch
-from sharded_tbe.jobs.data.rows import Chunk, Rows, offsets_of
+from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows, offsets_of
 
 T = TypeVar("T")
 
@@ -119,12 +119,20 @@ def batches(
             wanted -= len(parts[-1])
         if share.world_size > 1:
             parts.append(blank(-(-share.batch_size // share.world_size) - rows))
-        joined = Rows.join(parts)
-        lengths = joined.lengths.ravel().astype(np.int32)
-        offsets = np.append(joined.offsets[:, :-1], len(joined.ids))
-        arrays = joined.dense, joined.labels, joined.ids, offsets, lengths
-        dense, labels, *sparse = map(torch.from_numpy, arrays)
-        return Batch(dense, labels, sparse[0], sparse[1], sparse[2], rows, stop - start, stop)
+        features = zip(*(part.sparse for part in parts), strict=True)
+        ids, offsets = Bags.join([bags for feature in features for bags in feature])
+        lengths = np.empty(len(offsets) - 1, np.int32)
+        np.subtract(offsets[1:], offsets[:-1], out=lengths)
+        return Batch(
+            dense=torch.from_numpy(np.concatenate([part.dense for part in parts])),
+            labels=torch.from_numpy(np.concatenate([part.labels for part in parts])),
+            indices=torch.from_numpy(ids),
+            offsets=torch.from_numpy(offsets),
+            lengths=torch.from_numpy(lengths),
+            rows=rows,
+            global_rows=stop - start,
+            position=stop,
+        )
 
     position = end = share.start
     for end, parts in loaded:

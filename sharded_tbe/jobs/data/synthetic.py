@@ -7,7 +7,7 @@ import numpy as np
 
 from sharded_tbe.jobs.data.config import DataConfig
 from sharded_tbe.jobs.data.hashing import GOLDEN, mix, remainder
-from sharded_tbe.jobs.data.rows import Chunk, Rows
+from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows
 
 CHUNK_VALUES = 2**19
 # The planted logit: its mean, and the standard deviations of its two parts.
@@ -49,7 +49,6 @@ class Synthetic:
     def __init__(self, config: DataConfig, features: Mapping[str, int]) -> None:
         self._config = config.synthetic
         self._features = [(rows, config.feature(name)) for name, rows in features.items()]
-        self._lengths = np.array([feature.ids_per_bag for _, feature in self._features])
         self._keys = np.random.SeedSequence(config.seed).generate_state(
             2 * len(features) + 2, np.uint64
         )
@@ -58,7 +57,8 @@ class Synthetic:
         return self._config.rows
 
     def chunks(self, start: int) -> Iterator[Chunk]:
-        size = max(CHUNK_VALUES // int(self._lengths.sum() + self._config.dense), 256)
+        values = self._config.dense + sum(feature.ids_per_bag for _, feature in self._features)
+        size = max(CHUNK_VALUES // values, 256)
         for first in range(start, self.count(), size):
             yield Chunk(range(first, min(first + size, self.count())), self._load)
 
@@ -67,16 +67,13 @@ class Synthetic:
         dense = centred(next(keys), numbers[:, None] * width + np.arange(width))
         logits = BIAS + (dense * falling(width, DENSE_SIGNAL)).sum(axis=1)
         weights = falling(len(self._features), SPARSE_SIGNAL)
-        ids = []
+        sparse = []
         for (rows, feature), weight in zip(self._features, weights, strict=True):
             length = feature.ids_per_bag
             skew = self._config.skew if feature.skew is None else feature.skew
             quantiles = uniform(next(keys), numbers[:, None] * length + np.arange(length))
             bags = zipf(quantiles, rows, skew)
             logits += weight / math.sqrt(length) * centred(next(keys), bags).sum(axis=1)
-            ids.append(bags.ravel())
+            sparse.append(Bags.even(bags.ravel(), length))
         labels = uniform(next(keys), numbers) < 1 / (1 + np.exp(-logits))
-        lengths = np.repeat(self._lengths[:, None], len(numbers), axis=1)
-        return Rows.pack(
-            labels.astype(np.float32), dense.astype(np.float32), np.concatenate(ids), lengths
-        )
+        return Rows(labels.astype(np.float32), dense.astype(np.float32), sparse)
