@@ -1,0 +1,159 @@
+"""The memory and time of one table's shards. Arrays have one entry a shard; times are in ms."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from planners.hardware import Hardware
+from planners.layouts import Layout
+from planners.misses import Array, CacheModel, distinct, spread, zipf
+from planners.profile import TableProfile
+from planners.spec import TableSpec, Training
+
+# What TableBatchedEmbedding allocates, in bytes. Tests hold these to the module itself.
+INDEX_BYTES = 4  # for each row of a host table
+SLOT_BYTES = 11  # for each slot, beside its row
+STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
+ID_BYTES = 8 + 16  # for each id of a batch in flight: the id itself, and its prepared form
+CACHED_ID_BYTES = 16
+SORT_BYTES = 60  # for each id, while its batch is prepared
+IDS_PER_PARTIAL_SUM = 64
+
+FRACTIONS: Array = np.concatenate([2.0 ** np.arange(-18, -8, 2), 2.0 ** np.arange(-8, 0.1, 0.5)])
+
+
+def cache_slots(fraction: float, rows: Array) -> Array:
+    return np.ceil(np.round(fraction * rows, 6))
+
+
+def staging_slots(rows: Array) -> Array:
+    return np.minimum(np.ceil(rows / STAGING_SHARE), MAX_STAGING)
+
+
+class Demand:
+    """A table's traffic in one step of all ranks."""
+
+    def __init__(
+        self, table: TableSpec, profile: TableProfile | None, training: Training, ranks: int
+    ) -> None:
+        self.table, self.training = table, training
+        self.batch = training.batch_size * ranks
+        self.cache = CacheModel(self.batch, training.prefetch + 1, training.cache_policy)
+        if table.ids_per_bag is not None:
+            self.ids = table.ids_per_bag * table.features
+        else:
+            self.ids = profile.ids_per_example if profile else table.features
+        if profile and table.skew is None:
+            self.source = "sample"
+            self.popularity = profile.on_grid(self.ids)
+        else:
+            self.source = "assumed uniform" if table.skew is None else f"Zipf {table.skew:g}"
+            shares, rows = zipf(table.rows, table.skew or 0)
+            self.popularity = spread(shares * self.ids, rows)
+        self.distinct = distinct(self.popularity, self.batch)
+
+    def curve(self, fractions: Array) -> tuple[Array, Array]:
+        """Misses, and rows with no slot, of the table alone behind caches of these sizes."""
+        slots = fractions * self.table.rows
+        residency = self.cache.residency(self.popularity, self.ids, slots)
+        misses = self.cache.misses(self.popularity, residency)
+        return misses, np.minimum(self.cache.no_slot(self.popularity, slots), misses)
+
+    @cached_property
+    def usual_curve(self) -> tuple[Array, Array]:
+        return self.curve(FRACTIONS)
+
+
+@dataclass(frozen=True, eq=False)
+class Shards:
+    """A table in one layout, in device or host memory, without its cache's slots."""
+
+    demand: Demand
+    layout: Layout
+    on_host: bool
+    rows: Array
+    weights: Array  # bytes on the device, like the next three
+    state: Array
+    index: Array
+    batches: Array
+    host: Array
+    lookup_ms: Array
+    exchange_ms: Array
+    slot_bytes: int
+    miss_ms: float
+    no_slot_ms: float  # on top of a miss
+
+    @cached_property
+    def hbm(self) -> Array:
+        return self.weights + self.state + self.index + self.batches
+
+    @property
+    def share(self) -> Array:
+        return self.rows / self.demand.table.rows
+
+    @property
+    def module(self) -> tuple[object, ...]:
+        """Equal for tables that share a module on a rank."""
+        table = self.demand.table
+        return table.group, table.weight_bytes, table.pooled, self.layout.sharding
+
+
+def shards(
+    demand: Demand, layout: Layout, on_host: bool, hardware: Hardware, widest: int
+) -> Shards:
+    """Price a table's shards. `widest` is the largest dim that can share their module."""
+    table, training, costs = demand.table, demand.training, hardware.costs
+    rows, dim = layout.rows(table.rows), table.dim // layout.columns
+    trained = not table.frozen
+    state_bytes = 4 * dim * table.element_states
+    row_bytes = dim * table.weight_bytes + state_bytes
+    examples = training.batch_size if layout.replicated else demand.batch
+    share = rows / table.rows
+    ids = demand.ids * examples * share
+    used = share * (distinct(demand.popularity, examples) if layout.replicated else demand.distinct)
+    bags = table.features * examples
+    output = 4.0 * dim * (np.full_like(rows, bags) if table.pooled else ids)
+    exchanged = hardware.ranks > 1 and not layout.replicated
+
+    batches = (training.prefetch + 1) * (ids * (ID_BYTES + on_host * CACHED_ID_BYTES) + 8 * bags)
+    batches += ids * (SORT_BYTES + 4 * widest / IDS_PER_PARTIAL_SUM) + 2 * output
+    if training.accumulate > 1 and trained:  # the window's sums, twice over while they merge
+        held = distinct(demand.popularity, examples * training.accumulate)
+        batches += 2 * held * share * (4 * widest + 8)
+    state = rows * (4 * table.row_states + (not on_host) * state_bytes)
+
+    lookup = ids * (costs.id_ns + on_host * costs.cached_id_ns)
+    lookup += ids * dim * (table.weight_bytes + 4 * trained) / costs.gather_gb_s
+    lookup += (1 + trained) * (used * row_bytes + output) / costs.hbm_gb_s
+
+    world, local = hardware.ranks, hardware.local
+    near, far = (local - 1) / costs.intra_host_gb_s, (world - local) / costs.inter_host_gb_s
+    if layout.replicated:  # a dense gradient, all-reduced and applied to every row
+        gradient = rows * dim * table.weight_bytes
+        state = state + gradient
+        lookup += 3 * rows * row_bytes / costs.hbm_gb_s
+        exchange = 2 * gradient * (near + far / local) / world
+    elif layout.sharding in ("table_row_wise", "grid_shard"):  # summed within the host first
+        vectors = near / local + far / local / world
+        exchange = (8 * ids + 4 * bags) * (near + far) / world + 2 * output * vectors
+    else:
+        exchange = (8 * ids + 4 * bags + 2 * output) * (near + far) / world
+
+    touch_ms = (costs.host_row_ns * (1 + table.element_states) + row_bytes / costs.host_gb_s) / 1e6
+    return Shards(
+        demand,
+        layout,
+        on_host,
+        rows,
+        weights=rows * dim * table.weight_bytes * (not on_host),
+        state=state,
+        index=rows * INDEX_BYTES * on_host,
+        batches=np.ceil(batches + exchanged * (output + 8 * ids)),
+        host=rows * row_bytes * on_host,
+        lookup_ms=lookup / 1e6,
+        exchange_ms=exchange / 1e6,
+        slot_bytes=row_bytes + SLOT_BYTES,
+        miss_ms=(1 + trained) * touch_ms,
+        no_slot_ms=2 * touch_ms,
+    )

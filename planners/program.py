@@ -1,0 +1,138 @@
+"""Choosing among candidates, and sizing their caches, as a mixed-integer linear program."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.optimize import Bounds, LinearConstraint, milp
+from scipy.sparse import coo_array
+
+from planners.hardware import Hardware
+from planners.misses import Array
+from planners.options import Candidate
+from planners.problem import Problem
+
+MEAN_WEIGHT = 0.01  # of the mean rank's time, so that faster ranks use their spare HBM too
+MARGIN = 1e-5  # of each budget, for the solver's tolerance
+LIMITS = {"mip_rel_gap": 0.002, "node_limit": 200}  # not a time limit: plans must repeat
+
+
+def solve(
+    problem: Problem, budgets: Hardware, candidates: Sequence[Candidate], quick: bool = False
+) -> list[tuple[Candidate, float]] | None:
+    """One candidate a table, with its cache fraction, that minimize the slowest rank's step.
+
+    None if nothing fits. With `quick`, anything that fits will do. A candidate's cache is a
+    mixture of its option's sizes, which is exact where misses are convex in the size.
+    """
+    world, costs = budgets.ranks, budgets.costs
+    room = budgets.hbm - problem.reserved
+    if room <= 0:
+        return None
+    model = _Model()
+    tables = model.rows(len(problem.tables), 1, 1)
+    hbm = model.rows(world, -np.inf, 1 - MARGIN)
+    host = model.rows(world // budgets.local, -np.inf, 1 - MARGIN)
+    # A step is the longer of two paths, one through the lookups and one through the transfers.
+    paths = model.rows(2 * world, -np.inf, 0).reshape(2, world)
+    model.put(paths.ravel(), model.columns([1.0], high=np.inf), -1)
+    exposed = 1 - problem.overlap
+
+    def timed(ranks: ArrayLike, lookup: Array, transfer: Array, exchange: Array | float) -> Array:
+        """Columns, one for each row of `lookup` [columns, ranks], that take these times."""
+        mean = (lookup + transfer + exchange).sum(1) / world
+        columns = model.columns(MEAN_WEIGHT * mean)[:, None]
+        model.put(paths[0][ranks], columns, exchange + lookup + exposed * transfer)
+        model.put(paths[1][ranks], columns, exchange + transfer + exposed * lookup)
+        return columns
+
+    fixed = len(candidates) == len(problem.tables)
+    widths = _slot_bytes(candidates) if fixed else [c.slot_bytes for c in candidates]
+    users: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    picks, mixtures = model.columns(np.zeros(len(candidates)), whole=not fixed), []
+    for candidate, pick, width in zip(candidates, picks, widths, strict=True):
+        option, shards, ranks = candidate.option, candidate.option.shards, np.array(candidate.ranks)
+        lookup = shards.lookup_ms + option.slots * costs.slot_ns / 1e6
+        sizes = timed(ranks, lookup, option.transfer_ms, shards.exchange_ms)
+        mixtures.append(sizes[:, 0])
+        model.put(hbm[ranks], sizes, option.hbm(width) / room)
+        model.put(host[ranks // budgets.local], pick, shards.host / max(budgets.host, 1))
+        model.put(tables[candidate.table], pick, 1)
+        link = model.rows(1, 0, 0)
+        model.put(link, sizes, 1)
+        model.put(link, pick, -1)
+        for rank in set(candidate.ranks):
+            users[rank, shards.module, None][candidate.table].append(pick)
+            if shards.on_host:
+                users[rank, shards.module, 0 if fixed else width][candidate.table].append(pick)
+
+    # A rank pays for each module and cache that any table uses, and a cache has one slot size.
+    caches: dict[Hashable, Array] = defaultdict(lambda: model.rows(1, 0, 1))
+    for (rank, module, width), by_table in users.items():  # type: ignore[misc]
+        overhead = costs.module_ms if width is None else costs.cache_ms
+        used = timed([rank], np.array([[overhead]]), np.zeros((1, 1)), 0)
+        if width is not None:
+            model.put(caches[rank, module], used, 1)
+        for columns in list(by_table.values())[: 1 if fixed else None]:
+            row = model.rows(1, -np.inf, 0)
+            model.put(row, columns, 1)
+            model.put(row, used, -1)
+
+    x = model.minimize(quick)
+    if x is None:
+        return None
+    return [
+        (candidate, float(x[sizes] @ candidate.option.fractions / x[sizes].sum()))
+        for candidate, pick, sizes in zip(candidates, picks, mixtures, strict=True)
+        if x[pick] > 0.5
+    ]
+
+
+def _slot_bytes(candidates: Sequence[Candidate]) -> list[Array]:
+    """The slot size that each shard gets when exactly these candidates are chosen."""
+    widest: dict[Hashable, int] = defaultdict(int)
+    for candidate in candidates:
+        shards = candidate.option.shards
+        for rank in candidate.ranks if shards.on_host else ():
+            widest[rank, shards.module] = max(widest[rank, shards.module], shards.slot_bytes)
+    modules = (c.option.shards.module for c in candidates)
+    return [
+        np.array([widest[r, m] for r in c.ranks]) for c, m in zip(candidates, modules, strict=True)
+    ]
+
+
+class _Model:
+    """A sparse program, built a block of rows or columns at a time."""
+
+    def __init__(self) -> None:
+        self.limits: list[tuple[float, float]] = []
+        self.variables: list[tuple[float, float, bool]] = []
+        self.entries: list[Array] = []
+
+    def rows(self, count: int, low: float, high: float) -> Array:
+        self.limits += [(low, high)] * count
+        return np.arange(len(self.limits) - count, len(self.limits))
+
+    def columns(self, costs: Iterable[float], high: float = 1, whole: bool = False) -> Array:
+        first = len(self.variables)
+        self.variables += [(cost, high, whole) for cost in costs]
+        return np.arange(first, len(self.variables))
+
+    def put(self, rows: ArrayLike, columns: ArrayLike, values: ArrayLike) -> None:
+        block = np.empty((3, *np.broadcast(rows, columns, values).shape))
+        block[0], block[1], block[2] = rows, columns, values
+        self.entries.append(block.reshape(3, -1))
+
+    def minimize(self, quick: bool) -> Array | None:
+        rows, columns, values = np.concatenate(self.entries, axis=1)
+        costs, high, whole = np.array(self.variables).T
+        where = rows.astype(np.int32), columns.astype(np.int32)
+        matrix = coo_array((values, where), shape=(len(self.limits), len(costs)))
+        return milp(
+            costs * (not quick),
+            integrality=whole,
+            bounds=Bounds(0, high),
+            constraints=LinearConstraint(matrix.tocsc(), *np.array(self.limits).T),
+            options=dict(LIMITS),
+        ).x
