@@ -76,7 +76,7 @@ def prune(job: Job, keep: int) -> None:
         shutil.rmtree(path)
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def settings(job: Job) -> dict[str, Any]:
     def flatten(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
         if isinstance(tree, dict):
             for key, value in tree.items():
@@ -95,7 +95,7 @@ def _whole(trainer: Trainer) -> nn.Module:
 def save(trainer: Trainer, progress: Progress) -> Path:
     job, ranks = trainer.job, trainer.ranks
     path = _folder(job) / f"step-{progress.step:08d}"
-    extra = {**dataclasses.asdict(progress), "settings": _settings(job)}
+    extra = {**dataclasses.asdict(progress), "settings": settings(job)}
     checkpoint.save(
         path, _whole(trainer), trainer.optimizer, extra=extra, process_group=ranks.group
     )
@@ -119,7 +119,7 @@ def find_resume(job: Job) -> tuple[Path | None, Progress]:
     except (OSError, ValueError) as error:
         then = f"resume from {saved[-2].name}" if len(saved) > 1 else "start afresh"
         raise ValueError(f"cannot resume: {error}. Remove {path} to {then}") from error
-    old, new = extra.pop("settings"), _settings(job)
+    old, new = extra.pop("settings"), settings(job)
     progress = Progress(**extra)
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     if changed and job.checkpoint.resume == "auto":

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    StringConstraints,
     TypeAdapter,
     model_validator,
 )
@@ -24,10 +25,26 @@ from sharded_tbe.jobs.plan_config import PlannerConfig
 from sharded_tbe.jobs.section import Section
 from sharded_tbe.tables import MAX_DIM, MAX_ROWS, Placement, Policy
 
+
+def _matching(pattern: str, expected: str) -> BeforeValidator:
+    """A check whose message speaks of `expected`, not of a pattern."""
+
+    def check(value: object) -> object:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(f"expected {expected}, not {value!r}")
+        return value
+
+    return BeforeValidator(check)
+
+
 Dim = Annotated[int, Field(ge=1, le=MAX_DIM)]
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 # A table's name becomes a module's name and a part of dotted keys.
-TableName = Annotated[str, StringConstraints(pattern=r"^[\w-]+$")]
+TableName = Annotated[str, _matching(r"[\w-]+", "a name of letters, digits, _ and -")]
+ModelType = Annotated[
+    str, _matching(r"dlrm|dcn|[\w.]+:[\w.]+", "dlrm, dcn or package.module:Class")
+]
+Resume = Annotated[Literal["auto"] | bool, _matching("auto|(?i:true|false)", "auto, true or false")]
 
 TABLE_OPTIMIZERS: dict[str, Any] = {
     "sgd": optim.SGD,
@@ -53,10 +70,10 @@ class TableConfig(Section):
 
     rows: Annotated[int, Field(ge=1, le=MAX_ROWS)]
     """Number of rows."""
-    dim: Dim = 16
-    """Width of a row. When left out, `embeddings.dim`."""
-    features: list[str] = Field(default=[], min_length=1)
-    """The columns of the data that look up this table. When left out, the table's name."""
+    dim: Dim = Field(1, json_schema_extra={"default": "`embeddings.dim`"})  # `Job` fills it in
+    """Width of a row."""
+    features: list[str] = Field([], min_length=1, json_schema_extra={"default": "`[NAME]`"})
+    """The features, or columns of the data, that look up this table."""
     pooling: Literal["sum", "mean"] = "sum"
     """How the rows of a feature's ids are combined."""
     placement: Literal["auto", Placement] = "auto"
@@ -87,7 +104,7 @@ class EmbeddingsConfig(Section):
 class ModelConfig(Section):
     """The dense model above the pooled embeddings."""
 
-    type: Annotated[str, StringConstraints(pattern=r"^(dlrm|dcn|[\w.]+:[\w.]+)$")] = "dlrm"
+    type: ModelType = "dlrm"
     """`dlrm`, `dcn` (DLRM-DCNv2), or your own module as `package.module:Class`."""
     bottom: list[PositiveInt] = [64]
     """Hidden widths of the MLP over the dense inputs; a layer as wide as a row follows them."""
@@ -214,7 +231,7 @@ class CheckpointConfig(Section):
     """Write one when training ends; `sharded-tbe export` reads it."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
-    resume: Literal["auto"] | bool = "auto"
+    resume: Resume = "auto"
     """`auto` continues from the newest, unless settings that shape the weights have changed.
     `true` continues even then. `false` starts afresh, and deletes the old checkpoints."""
 
@@ -227,7 +244,7 @@ class Job(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` is `cuda` where there is a GPU."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """Seed of the initial weights, and of everything else that is random."""
+    """Seeds the initial weights, rounding and dropout. The data has `data.seed`."""
     output_dir: Folder = Path("runs/job")
     """The folder for metrics, checkpoints and exports."""
     data: DataConfig

@@ -51,7 +51,9 @@ def _section(section: type[BaseModel], path: str) -> Iterator[str]:
             inner += _section(sections[0], f"{path}.{key}{named}".lstrip("."))
             continue
         default = "required"
-        if not field.is_required():
+        if isinstance(field.json_schema_extra, dict):
+            default = str(field.json_schema_extra["default"])
+        elif not field.is_required():
             value = to_jsonable_python(field.get_default(call_default_factory=True))
             default = f"`{json.dumps(value)}`"
         meaning = " ".join((field.description or "").split()).replace("|", "\\|")

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
-from planners.torchrec import to_sharding_plan
 from torch import Tensor, nn
 from torchrec import DataType, EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from planners import Plan
+from planners.torchrec import to_sharding_plan
 from sharded_tbe.distributed import embedding_modules, get_sharders
 from sharded_tbe.jobs.config import Job
 from sharded_tbe.jobs.data import Batch
@@ -33,7 +33,7 @@ FBGEMM_CPU_OPTIMIZERS = ("sgd", "adagrad", "rowwise_adagrad")
 
 
 def _stock_parameters(job: Job, device: torch.device) -> dict[str, Any]:
-    """The job's table optimizer in FBGEMM's words."""
+    """The job's table optimizer in FBGEMM's words, once it is clear that FBGEMM can run it."""
     name = job.optimizer.tables.name
     known = FBGEMM_CPU_OPTIMIZERS if device.type == "cpu" else tuple(FBGEMM_OPTIMIZERS)
     if name not in known:
@@ -45,6 +45,11 @@ def _stock_parameters(job: Job, device: torch.device) -> dict[str, Any]:
         raise ValueError("train.accumulate: engine fbgemm cannot accumulate gradients")
     if job.embeddings.dtype == "bfloat16":
         raise ValueError("embeddings.dtype: engine fbgemm cannot train bfloat16 weights")
+    for table_name, table in job.tables.items():
+        if table.frozen:
+            raise ValueError(f"tables.{table_name}.frozen: engine fbgemm cannot freeze a table")
+        if table.dim % 4:
+            raise ValueError(f"tables.{table_name}.dim: engine fbgemm needs a multiple of 4")
     parameters = dataclasses.asdict(job.optimizer.tables.build())
     parameters["learning_rate"] = parameters.pop("lr")
     if (limit := parameters.pop("max_gradient")) is not None:
@@ -65,9 +70,7 @@ class ShardedEngine(Engine):
 
     def __init__(self, job: Job, plan: Plan, device: torch.device) -> None:
         self._stock, self._keys = job.engine == "fbgemm", list(job.features)
-        for name, table in job.tables.items():
-            if table.frozen:
-                raise ValueError(f"tables.{name}.frozen: only engine local freezes tables")
+        for name in job.tables:
             if plan.tables[name].sharding == "data_parallel":
                 raise ValueError(f"table {name!r}: a job cannot train a data-parallel table")
         configs = [
@@ -82,10 +85,9 @@ class ShardedEngine(Engine):
             for name, table in job.tables.items()
         ]
         collections = {"tables": EmbeddingBagCollection(configs, device=torch.device("meta"))}
+        for name, table in job.tables.items():
+            collections["tables"].embedding_bags[name].requires_grad_(not table.frozen)
         if self._stock:
-            for name, table in job.tables.items():
-                if table.dim % 4:
-                    raise ValueError(f"tables.{name}.dim: engine fbgemm needs a multiple of 4")
             sharders = [EmbeddingBagCollectionSharder(_stock_parameters(job, device))]
         else:
             fused = {"optimizer": job.optimizer.tables.build()}
