@@ -1,0 +1,183 @@
+"""A train pipeline that prefetches each batch's rows a whole step before they are used."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.train_pipeline import TrainPipeline
+from torchrec.distributed.train_pipeline.pipeline_context import TrainPipelineContext
+from torchrec.distributed.train_pipeline.utils import (
+    _rewrite_model,
+    _start_data_dist,
+    _wait_for_batch,
+)
+from torchrec.distributed.types import NoWait
+
+from sharded_tbe.distributed.lookups import Lookup
+from sharded_tbe.distributed.sharders import collections, embedding_modules
+
+
+@dataclass
+class _Entry:
+    """A batch on the device, and how far its ids have come."""
+
+    batch: Any
+    context: TrainPipelineContext
+    sending: bool = False
+    prefetched: bool = False
+
+
+class PrefetchPipeline(TrainPipeline):
+    """Train on batch i while i+1's rows are fetched, i+2's ids exchanged and i+3 copied in.
+
+    As with TorchRec's pipelines, `model(batch)` (or `custom_model_fwd(batch)`) returns
+    `(losses, output)`, and `progress` trains only if `model.training`. It runs on CPU too, and
+    the model can be called directly between steps. With `get_sharders(accumulate=N)` it steps
+    `optimizer` once in N batches, together with the tables.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        device: torch.device | str,
+        *,
+        custom_model_fwd: Callable[[Any], tuple[torch.Tensor, Any]] | None = None,
+    ) -> None:
+        super().__init__()
+        windows = {collection.options.accumulate for collection in collections(model)}
+        if len(windows) > 1:
+            raise ValueError(f"the model's sharders disagree on accumulate: {sorted(windows)}")
+        self.pending_gradients = 0
+        self._accumulate = max(windows, default=1)
+        self._model = model
+        self._forward = custom_model_fwd or model
+        self._optimizer = optimizer
+        self._device = torch.device(device)
+        cuda = self._device.type == "cuda"
+        self._copy_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
+        self._dist_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
+        self._queue: deque[_Entry] = deque()
+        self._exhausted: Iterator[Any] | None = None
+        # Each pipelined module, with its own forward and the one that takes exchanged ids.
+        self._modules: dict[Any, tuple[Any, Any]] | None = None
+
+    def progress(self, dataloader_iter: Iterator[Any]) -> Any:
+        """Run one batch and return its output; raise StopIteration when none is left."""
+        queue = self._queue
+        while len(queue) < 3 and self._enqueue(dataloader_iter):
+            pass
+        if not queue:
+            raise StopIteration
+        with self._attached():
+            for entry in list(queue)[:2]:
+                self._prefetch(entry)
+            if len(queue) > 2:
+                self._start_sending(queue[2])
+            current = queue.popleft()
+            training = self._model.training
+            if training and not self.pending_gradients:
+                self._optimizer.zero_grad()
+            _wait_for_batch(current.batch, self._dist_stream)
+            for module in self._pipelined():
+                module.forward.set_context(current.context)
+            losses, output = self._forward(current.batch)
+            # This waits on the host for sizes, so it comes once the device has work to do.
+            if len(queue) > 1:
+                self._send_ids(queue[1])
+            if training:
+                torch.sum(losses, dim=0).backward()
+                self.pending_gradients += 1
+                if self.pending_gradients == self._accumulate:
+                    self._step()
+        self._enqueue(dataloader_iter)
+        return output
+
+    def apply_gradients(self) -> None:
+        """End a partial accumulation window: update the tables and step the optimizer."""
+        if self.pending_gradients:
+            for module in embedding_modules(self._model):
+                module.apply_gradients()
+            self._step()
+
+    def reset(self) -> None:
+        """Drop the queued batches."""
+        self._queue.clear()
+        self._exhausted = None
+
+    def _step(self) -> None:
+        self._optimizer.step()
+        self.pending_gradients = 0
+
+    def _enqueue(self, batches: Iterator[Any]) -> bool:
+        if batches is self._exhausted:
+            return False
+        with _on(self._copy_stream):
+            batch = next(batches, None)
+            if batch is None:
+                self._exhausted = batches
+                return False
+            batch = batch.to(device=self._device, non_blocking=True)
+        self._queue.append(_Entry(batch, TrainPipelineContext(index=0, version=1)))
+        return True
+
+    def _start_sending(self, entry: _Entry) -> None:
+        """Start to exchange the sizes of a batch's ids."""
+        if not entry.sending:
+            entry.sending = True
+            with _on(self._dist_stream):
+                _wait_for_batch(entry.batch, self._copy_stream)
+                _start_data_dist(self._pipelined(), entry.batch, entry.context)
+
+    def _send_ids(self, entry: _Entry) -> None:
+        """Wait for the sizes, and start to exchange the ids."""
+        self._start_sending(entry)
+        context = entry.context
+        with _on(self._dist_stream):
+            for names, sizes in context.fused_splits_awaitables:
+                context.input_dist_tensors_requests.update(zip(names, sizes.wait(), strict=True))
+        context.input_dist_splits_requests.clear()
+        context.fused_splits_awaitables.clear()
+
+    def _prefetch(self, entry: _Entry) -> None:
+        if entry.prefetched:
+            return
+        entry.prefetched = True
+        self._send_ids(entry)
+        requests = entry.context.input_dist_tensors_requests
+        with _on(self._dist_stream):
+            for module in self._pipelined():
+                received = requests[module.forward.name].wait()
+                requests[module.forward.name] = NoWait(received)
+                # FBGEMM's cache needs another order of calls, so stock lookups are left alone.
+                for index, lookup in enumerate(getattr(module, "_lookups", ())):
+                    if isinstance(lookup, Lookup):
+                        lookup.prefetch(received[index])
+
+    def _pipelined(self) -> list[Any]:
+        return list(self._modules or ())
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Give the sharded modules TorchRec's pipelined forwards, for one step."""
+        if self._modules is None:
+            first = self._queue[0]
+            modules, _, own, _, _ = _rewrite_model(
+                self._model, first.context, self._dist_stream, first.batch
+            )
+            self._modules = {m: (f, m.forward) for m, f in zip(modules, own, strict=True)}
+        try:
+            for module, (_, pipelined) in self._modules.items():
+                vars(module).update(forward=pipelined, is_pipelined=True)
+            yield
+        finally:
+            for module, (forward, _) in self._modules.items():
+                vars(module).update(forward=forward, is_pipelined=False)
+
+
+def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
+    return nullcontext() if stream is None else torch.cuda.stream(stream)

@@ -1,0 +1,221 @@
+"""TorchRec's sharders and sharded collections, with our lookups in place of FBGEMM's."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagCollectionSharder,
+    ShardedEmbeddingBagCollection,
+)
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.sharding_plan import get_default_sharders
+from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingEnv2D, ShardingType
+
+from sharded_tbe.distributed.kernel import Kernel, Site
+from sharded_tbe.distributed.lookups import Lookup, PooledLookup, SequenceLookup
+from sharded_tbe.distributed.settings import PLACEMENTS, Options, read_settings
+from sharded_tbe.module import TableBatchedEmbedding
+
+logger = logging.getLogger(__name__)
+
+DENSE = "dense"
+UNSUPPORTED_TABLE_FLAGS = ("use_virtual_table", "enable_embedding_update", "stash_weights")
+# Shardings that split rows, and the type that tells a kernel to leave a mean's division to TorchRec.
+ROW_SPLITS = {
+    ShardingType.ROW_WISE.value: ShardingType.ROW_WISE,
+    ShardingType.TABLE_ROW_WISE.value: ShardingType.TABLE_ROW_WISE,
+    ShardingType.GRID_SHARD.value: ShardingType.TABLE_ROW_WISE,
+}
+
+
+def get_sharders(
+    fused_params: Mapping[str, Any] | None = None,
+    *,
+    qcomm_codecs_registry: dict[str, Any] | None = None,
+    use_index_dedup: bool = False,
+    **options: Any,
+) -> list[ModuleSharder[nn.Module]]:
+    """TorchRec's default sharders, with ours for its training embedding collections.
+
+    `fused_params`, `qcomm_codecs_registry` and `use_index_dedup` mean what they do to TorchRec's
+    sharders. `options` go to every `TableBatchedEmbedding`: `accumulate`, `cache`, `host_dir`,
+    `seed`, `stats_interval`, `stats_reporter` and `check_accesses`. They may also be given as
+    keys of `fused_params`.
+    """
+    names = [field.name for field in dataclasses.fields(Options)]
+    if unknown := options.keys() - set(names):
+        raise ValueError(
+            f"get_sharders has no option {', '.join(sorted(unknown))}: its options are "
+            f"{', '.join(names)}, and FBGEMM's arguments go in fused_params"
+        )
+    # TorchRec copies and hashes fused_params, which a reporter would not survive.
+    params = dict(fused_params or {})
+    ours = Options(**{name: params.pop(name) for name in names if name in params} | options)
+    comms = {"qcomm_codecs_registry": qcomm_codecs_registry}
+    bags = BagSharder(ours, fused_params=params, **comms)
+    sequences = SequenceSharder(ours, fused_params=params, use_index_dedup=use_index_dedup, **comms)
+    sharders = [
+        *get_default_sharders(),
+        bags,
+        sequences,
+        FeatureProcessedEmbeddingBagCollectionSharder(bags, **comms),
+        ManagedCollisionEmbeddingBagCollectionSharder(bags, **comms),
+        ManagedCollisionEmbeddingCollectionSharder(sequences, **comms),
+    ]
+    return list({sharder.module_type: sharder for sharder in sharders}.values())
+
+
+def embedding_modules(model: nn.Module) -> list[TableBatchedEmbedding]:
+    """The modules that hold this rank's shards of a model sharded by `get_sharders()`."""
+    return [kernel.tbe for collection in collections(model) for kernel in collection.kernels()]
+
+
+def collections(model: nn.Module) -> list["Collection"]:
+    return [module for module in model.modules() if isinstance(module, Collection)]
+
+
+class Collection:
+    """What our two sharded collections share."""
+
+    _lookups: list[nn.Module]
+    _device: torch.device | None
+    _env: ShardingEnv
+
+    def __init__(
+        self,
+        options: Options,
+        module: nn.Module,
+        plan: Any,
+        env: ShardingEnv,
+        *args: Any,
+        **kw: Any,
+    ) -> None:
+        if isinstance(env, ShardingEnv2D):
+            raise ValueError(
+                "DMPCollection (2D parallelism) is not supported: it finds tables by FBGEMM's "
+                "class, and would never synchronize the replicas of ours"
+            )
+        self.options = options
+        self._frozen: set[str] = set()
+        super().__init__(module, plan, env, *args, **kw)  # type: ignore[call-arg]
+
+    def create_grouped_sharding_infos(self, *args: Any, **kwargs: Any) -> Any:
+        """Check every table on every rank, so that all fail together and none waits."""
+        groups = super().create_grouped_sharding_infos(*args, **kwargs)  # type: ignore[misc]
+        for infos in groups.values():
+            for info in infos:
+                _check_table(info)
+                if not info.param.requires_grad:
+                    self._frozen.add(info.embedding_config.name)
+        return groups
+
+    def reset_parameters(self) -> None:
+        for kernel in self.kernels():
+            kernel.purge()
+        super().reset_parameters()  # type: ignore[misc]
+
+    def kernels(self) -> Iterator[Kernel]:
+        for lookup in self._lookups:
+            if isinstance(lookup, Lookup):
+                yield from (kernel for kernel in lookup._emb_modules if isinstance(kernel, Kernel))
+
+    def _add_lookup(self, kind: type[Lookup], sharding_type: str, sharding: Any) -> None:
+        if sharding_type == ShardingType.DATA_PARALLEL.value:
+            self._lookups.append(sharding.create_lookup())
+            return
+        split = ROW_SPLITS.get(sharding_type)
+        if split == ShardingType.TABLE_ROW_WISE:
+            configs = sharding._grouped_embedding_configs_per_rank[sharding._rank]
+        else:
+            configs = sharding._grouped_embedding_configs
+        device = torch.device(self._device or "cpu")
+        site = Site(sharding._pg, device, split, self.options, self._frozen)
+        stock = {"sharding_type": split} if kind is PooledLookup else {}
+        self._lookups.append(kind(configs, site, env=self._env, **stock))  # type: ignore[arg-type]
+
+
+class BagCollection(Collection, ShardedEmbeddingBagCollection):
+    def _create_lookups(self) -> None:
+        for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
+            self._add_lookup(PooledLookup, name, sharding)
+
+
+class SequenceCollection(Collection, ShardedEmbeddingCollection):
+    def _create_lookups(self) -> None:
+        for name, sharding in self._sharding_type_to_sharding.items():
+            self._add_lookup(SequenceLookup, name, sharding)
+
+
+class Sharder:
+    """What our two sharders share."""
+
+    fused_params: dict[str, Any]
+    qcomm_codecs_registry: dict[str, Any] | None
+
+    def __init__(self, options: Options, **stock: Any) -> None:
+        super().__init__(**stock)
+        self._options = options
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        stock = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
+        return [kernel for kernel in stock if kernel in PLACEMENTS or kernel == DENSE]
+
+    def shard(
+        self,
+        module: nn.Module,
+        params: Any,
+        env: ShardingEnv,
+        device: torch.device | None = None,
+        module_fqn: str | None = None,
+    ) -> Any:
+        return self._collection(
+            self._options,
+            module,
+            params,
+            env,
+            self.fused_params,
+            device,
+            qcomm_codecs_registry=self.qcomm_codecs_registry,
+            module_fqn=module_fqn,
+        )
+
+    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+        raise NotImplementedError
+
+
+class BagSharder(Sharder, EmbeddingBagCollectionSharder):
+    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+        return BagCollection(*args, **kwargs)
+
+
+class SequenceSharder(Sharder, EmbeddingCollectionSharder):
+    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+        return SequenceCollection(*args, use_index_dedup=self._use_index_dedup, **kwargs)
+
+
+def _check_table(info: Any) -> None:
+    config, plan = info.embedding_config, info.param_sharding
+    table = f"table {config.name!r}"
+    for flag in UNSUPPORTED_TABLE_FLAGS:
+        if getattr(config, flag, False):
+            raise ValueError(f"{table}: {flag} is not supported")
+    if plan.compute_kernel == DENSE:
+        if not info.param.requires_grad:
+            raise ValueError(
+                f"{table}: requires_grad=False needs a fused compute kernel, not dense"
+            )
+        if plan.sharding_type != ShardingType.DATA_PARALLEL.value:
+            logger.warning("%s stays on TorchRec's dense kernel, as its plan says", table)
+        return
+    read_settings(config.name, config.data_type, plan.compute_kernel, info.fused_params)
+    widths: dict[int, int] = {}
+    for shard in plan.sharding_spec.shards:
+        if widths.setdefault(shard.placement.rank(), shard.shard_sizes[1]) != shard.shard_sizes[1]:
+            raise ValueError(f"{table}: its column shards on one rank must be equally wide")
