@@ -32,7 +32,7 @@ def refuse(column: pa.Array, bad: np.ndarray | pa.Array, cause: str) -> None:
 
 
 def to_labels(column: pa.Array) -> np.ndarray:
-    cause = "is not a label: 0 or 1"
+    cause = "is not a label, which is 0 or 1"
     column = _plain(column)
     if _is_text(column):
         for word, digit in ("true", "1"), ("false", "0"):
@@ -130,11 +130,13 @@ def _to_ids(column: pa.Array, rows: int, mode: IdMode) -> tuple[np.ndarray, np.n
 
 
 def _tidy(text: pa.Array) -> pa.Array:
-    """Ids without the spaces around them, or the `.0` of a whole number."""
+    """Ids without spaces around them or the `.0` of a whole number, and in one Unicode form."""
     data = _bytes(text)[0].view(np.int8)
     if not len(data) or data.min() >= ord("0"):  # no spaces, punctuation or non-ASCII
         return text
     text = pc.utf8_trim_whitespace(text)
+    if data.min() < 0:
+        text = pc.utf8_normalize(text, "NFD")
     refuse(
         text,
         pc.match_substring_regex(text, r"^-?\d(\.\d+)?[eE]\+\d+$|^-?\d+(,\d+)+$"),

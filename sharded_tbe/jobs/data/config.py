@@ -66,12 +66,13 @@ class DataConfig(Section):
     hashes the text as it is. `modulo`, the default for `.npy` files, is id % rows."""
     features: dict[str, FeatureConfig] = {}
     """Settings for single sparse features, by name."""
-    missing: list[str] = ["NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
+    missing: list[str] = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
     """What stands for a missing value in a text file, besides an empty field."""
     encoding: str = "utf-8"
     """The encoding of text files."""
-    decimal: Literal[".", ","] = "."
-    """The decimal mark in text files."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of dense values in text files. When left out it is the point, but a
+    column whose points may all separate thousands is refused."""
     shuffle_rows: int = Field(0, ge=0, le=100_000_000)
     """Shuffles training rows within windows of this many, anew in each epoch. 0 keeps the order."""
     seed: int = Field(0, ge=0, lt=2**63)

@@ -26,6 +26,7 @@ from sharded_tbe.jobs.data.config import CRITEO_COLUMNS, DataConfig
 from sharded_tbe.jobs.data.formats import Block, find_columns, fold, take
 
 BLOCK_CHARS = 2**21
+SAMPLE_CHARS = 2**16
 MAX_LINE_CHARS = 2**24
 HEADER_LINES = 32  # Titles and comments may come before the header.
 DELIMITERS = "\t,;|"
@@ -70,12 +71,9 @@ class TextFile:
             names, self._start = header.cells, header.end
         self._delimiter, self._width = header.delimiter, len(header.cells)
         self._places = find_columns(columns, names, f"{path}, line {header.start.line}")
-        self._lists = {
-            i
-            for i, column in zip(self._places, columns, strict=True)
-            for name, feature in config.features.items()
-            if feature.separator and column == (feature.column or name)
-        }
+        self._numeric = self._places[: 1 + config.num_dense]
+        if config.decimal is None and config.num_dense:
+            self._refuse_thousands(columns)
 
     def count(self) -> int:
         return 0 if self._empty else self._marks[-1].rows
@@ -87,7 +85,7 @@ class TextFile:
         if start:
             mark = self._marks[bisect.bisect_right(self._marks, start, key=lambda m: m.rows) - 1]
         first = mark.rows
-        for text, line, _ in self._texts(mark):
+        for text, line, _ in self._texts(mark, BLOCK_CHARS):
             batch = self._parse(text, line, self._places)
             yield Block(first, len(batch), partial(take, batch), partial(self._place, text, line))
             first += len(batch)
@@ -96,7 +94,7 @@ class TextFile:
     def _marks(self) -> list[Mark]:
         """The start of every block, then the end of the file."""
         marks = [self._start]
-        for text, line, end in self._texts(self._start):
+        for text, line, end in self._texts(self._start, BLOCK_CHARS):
             rows = len(self._parse(text, line, self._places[:1]))
             marks.append(end._replace(rows=marks[-1].rows + rows))
         return marks
@@ -125,12 +123,12 @@ class TextFile:
                     lines += [Line(start, end, mark, _split(text, mark)) for mark in DELIMITERS]
         return lines
 
-    def _texts(self, mark: Mark) -> Iterator[tuple[str, int, Mark]]:
+    def _texts(self, mark: Mark, size: int) -> Iterator[tuple[str, int, Mark]]:
         """Blocks of whole records, each with its first line's number and its end."""
         line = mark.line
         with self._open() as file:
             file.seek(mark.offset)
-            while text := file.read(BLOCK_CHARS):
+            while text := file.read(size):
                 end = line + text.count("\n")
                 parts, quotes, extra = [text], '"' in text and text.count('"'), 0
                 # Finish the line, and go on while it seems to be inside a quoted value.
@@ -204,9 +202,25 @@ class TextFile:
             column = pc.utf8_trim_whitespace(column)
             missing = pc.is_in(column, pa.array(self._missing))
             column = pc.if_else(missing, pa.scalar(None, pa.string()), column)
-        if self._config.decimal == "," and place not in self._lists:
-            column = pc.replace_substring_regex(column, r"^([+-]?\d*),(\d+([eE].*)?)$", r"\1.\2")
+        if self._config.decimal == "," and place in self._numeric:
+            column = pc.replace_substring_regex(column, r"\.(\d{3})\b", r"\1")
+            column = pc.replace_substring(column, ",", ".")
         return column
+
+    def _refuse_thousands(self, columns: list[str]) -> None:
+        """Raise if a dense column begins with values such as 12, 987 and 3.168, and no others."""
+        for text, line, _ in itertools.islice(self._texts(self._start, SAMPLE_CHARS), 1):
+            batch = self._parse(text, line, self._places)
+            for i in range(1, len(self._numeric)):
+                small = pc.match_substring_regex(batch[i], r"^-?\d{1,3}$")
+                grouped = pc.match_substring_regex(batch[i], r"^-?[1-9]\d{0,2}(\.\d{3})+$")
+                row = pc.index(grouped, True).as_py()
+                if row >= 0 and small.true_count and not pc.or_(small, grouped).false_count:
+                    raise ValueError(
+                        f"{self.path}, {self._place(text, line, row)}, column {columns[i]!r}: "
+                        f"the point in {batch[i][row]} may separate thousands. Set data.decimal "
+                        "to ',' if it does, or to '.' if not"
+                    )
 
     def _records(self, text: str, first: int) -> Iterator[int]:
         """The line of each row that `_parse` keeps. Raises at a malformed one."""
