@@ -13,6 +13,8 @@ from sharded_tbe.jobs.data.rows import Bags, offsets_of
 from sharded_tbe.tables import MAX_ROWS, check_choice, check_count
 
 MAX_ID_BYTES = 65_536
+# 2.87E+05; 1,024; thousands after no-break spaces; a typographic minus
+_REFORMATTED = r"^(-?\d(\.\d+)?[eE]\+\d+|-?\d+([,\x{a0}\x{202f}]\d+)+|\x{2212}\d+)$"
 _NO_TEXT = pa.scalar(None, pa.string())
 
 
@@ -63,18 +65,16 @@ def to_bags(column: pa.Array, rows: int, mode: IdMode, feature: FeatureConfig) -
         if mode == "modulo" and not present.all():
             return Bags(ids[present], offsets_of(present))
         return Bags.even(ids)
-    lengths = _numpy(pc.list_value_length(column).fill_null(0))
-    owners = np.repeat(np.arange(len(column)), lengths)
+    offsets = offsets_of(_numpy(pc.list_value_length(column).fill_null(0)))
     try:
         ids, present = _to_ids(column.flatten(), rows, mode)
     except BadValueError as error:
-        raise BadValueError(int(owners[error.index]), str(error)) from None
-    ids, owners = ids[present], owners[present]
-    lengths = np.bincount(owners, minlength=len(column))
-    if feature.max_length:
-        ids = ids[offsets_of(lengths)[owners + 1] - np.arange(len(ids)) <= feature.max_length]
-        lengths = np.minimum(lengths, feature.max_length)
-    return Bags(ids, offsets_of(lengths))
+        row = np.searchsorted(offsets, error.index, "right") - 1
+        raise BadValueError(int(row), str(error)) from None
+    if not present.all():
+        ids, offsets = ids[present], offsets_of(present)[offsets]
+    bags = Bags(ids, offsets)
+    return bags.last(feature.max_length) if feature.max_length else bags
 
 
 def hash_ids(
@@ -139,9 +139,9 @@ def _tidy(text: pa.Array) -> pa.Array:
         text = pc.utf8_normalize(text, "NFD")
     refuse(
         text,
-        pc.match_substring_regex(text, r"^-?\d(\.\d+)?[eE]\+\d+$|^-?\d+(,\d+)+$"),
+        pc.match_substring_regex(text, _REFORMATTED),
         "looks like an id that a spreadsheet has reformatted. Export the ids as text, or set "
-        "data.ids=verbatim to use them as they are",
+        "data.ids=verbatim to use them as they are. A list of ids needs a `separator`",
     )
     return pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
 

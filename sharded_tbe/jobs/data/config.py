@@ -20,24 +20,24 @@ class FeatureConfig(Section):
     """The column that holds its ids. By default, the feature's name."""
     ids: IdMode | None = None
     """Overrides `data.ids` for this feature."""
-    separator: str | None = Field(None, min_length=1)
+    separator: str | None = Field(default=None, min_length=1)
     """Splits a text value into a list of ids. Parquet list columns need none."""
-    max_length: int | None = Field(None, ge=1)
+    max_length: int | None = Field(default=None, ge=1)
     """Keeps only this many ids from the end of each list."""
-    ids_per_bag: int = Field(1, ge=1, le=10_000)
+    ids_per_bag: int = Field(default=1, ge=1, le=10_000)
     """Synthetic data: the number of ids in each row."""
-    skew: float | None = Field(None, ge=0, le=10)
+    skew: float | None = Field(default=None, ge=0, le=10)
     """Synthetic data: overrides `data.synthetic.skew` for this feature."""
 
 
 class SyntheticConfig(Section):
     """Generated clicks that depend on the ids and the dense values."""
 
-    rows: int = Field(100_000, ge=1, le=10**12)
+    rows: int = Field(default=100_000, ge=1, le=10**12)
     """The number of rows, held-out ones included."""
-    dense: int = Field(13, ge=0, le=10_000)
+    dense: int = Field(default=13, ge=0, le=10_000)
     """The number of dense features."""
-    skew: float = Field(1.05, ge=0, le=10)
+    skew: float = Field(default=1.05, ge=0, le=10)
     """The exponent of the ids' Zipf law. 0 is uniform."""
 
 
@@ -46,14 +46,14 @@ class DataConfig(Section):
 
     format: Literal["synthetic", "criteo", "csv", "parquet", "npy"] = "synthetic"
     """`criteo` has the columns label, I1-I13 and C1-C26, and needs no header. `csv` needs one.
-    `npy` is TorchRec's preprocessed Criteo."""
+    `npy` is TorchRec's preprocessed Criteo, one-hot or multi-hot."""
     path: str | list[str] | None = None
     """A file, a directory or a glob, or a list of them. Text may be compressed."""
     eval_path: str | list[str] | None = None
     """Held-out files. Without them, the last `eval_fraction` of the rows is held out."""
-    eval_fraction: float = Field(0.1, ge=0, lt=1)
+    eval_fraction: float = Field(default=0.1, ge=0, lt=1)
     """The share of the rows, at the end of `path`, that is held out."""
-    batch_size: int = Field(1024, ge=1, le=2**30)
+    batch_size: int = Field(default=1024, ge=1, le=2**30)
     """The rows in a step, on all ranks together."""
     label: str = "label"
     """The column that holds 0 or 1."""
@@ -73,11 +73,11 @@ class DataConfig(Section):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of dense values in text files. When left out it is the point, but a
     column whose points may all separate thousands is refused."""
-    shuffle_rows: int = Field(0, ge=0, le=100_000_000)
+    shuffle_rows: int = Field(default=0, ge=0, le=100_000_000)
     """Shuffles training rows within windows of this many, anew in each epoch. 0 keeps the order."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the shuffle and synthetic data."""
-    workers: int = Field(2, ge=1, le=256)
+    workers: int = Field(default=2, ge=1, le=256)
     """The threads in each rank that turn rows into tensors."""
     synthetic: SyntheticConfig = SyntheticConfig()
     """Settings for `format: synthetic`."""

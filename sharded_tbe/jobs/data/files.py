@@ -35,7 +35,7 @@ def find_files(key: str, patterns: str | list[str] | None, file_format: str) -> 
         for file in sorted(found, key=_natural_order):
             if not file.is_file():
                 raise ValueError(f"{key}: {file} is not a regular file that can be read again")
-            if file.suffix == ".npy":
+            if file.suffix in (".npy", ".npz"):
                 file = file.with_name(npy.stem(file) + npy.PARTS[0])
             files.setdefault(file.resolve(), file)
     return list(files.values())

@@ -36,10 +36,16 @@ class Bags(NamedTuple):
         return Bags(np.concatenate(ids), offsets)
 
     def take(self, which: np.ndarray) -> "Bags":
-        starts = self.offsets[which]
-        lengths = self.offsets[which + 1] - starts
-        offsets = offsets_of(lengths)
-        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return self._spans(self.offsets[which], self.offsets[which + 1])
+
+    def last(self, count: int) -> "Bags":
+        """At most `count` ids from the end of each bag."""
+        ends = self.offsets[1:]
+        return self._spans(np.maximum(self.offsets[:-1], ends - count), ends)
+
+    def _spans(self, starts: np.ndarray, ends: np.ndarray) -> "Bags":
+        offsets = offsets_of(ends - starts)
+        places = np.repeat(starts - offsets[:-1], ends - starts) + np.arange(offsets[-1])
         return Bags(self.ids[places], offsets)
 
 

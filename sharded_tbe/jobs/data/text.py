@@ -110,7 +110,7 @@ class TextFile:
             raise ValueError(f"{self.path} cannot be read: {error}") from None
 
     def _top_lines(self) -> list[Line]:
-        lines = []
+        lines: list[Line] = []
         with self._open() as file:
             end = Mark(0, 1, 0)
             while len(lines) < HEADER_LINES * len(DELIMITERS):

@@ -86,6 +86,19 @@ def test_npy_files_are_used_as_they_are(tmp_path, npy, name):
     assert list(bags) == (npy["sparse"] % ROWS)[..., None].tolist()
 
 
+def test_mlperf_multi_hot_ids(tmp_path, npy):
+    path = tmp_path / "day_0_sparse_multi_hot.npz"
+    lists = {str(i): npy["sparse"][:, : 1 + i % 5] % 99 + i for i in range(26)}
+    np.savez(path, **lists)
+    rows = rows_of(open_data(tmp_path / "day_*", CRITEO, format="npy"), start=2)
+    assert [row[2] for row in rows] == [
+        [x[i].tolist() for x in lists.values()] for i in range(2, 9)
+    ]
+    np.savez_compressed(path, **lists)
+    with pytest.raises(ValueError, match="is compressed"):
+        open_data(path, CRITEO, format="npy")
+
+
 def test_bad_npy_files(tmp_path, npy):
     path = tmp_path / "day_0_sparse.npy"
     for array, message in (

@@ -86,6 +86,7 @@ def test_points_that_may_separate_thousands_need_a_setting(read_csv):
         ('1,"2,5",3,x', ", column 'price': '2,5' is not a number"),
         ("1,inf,3,x", ", column 'price': 'inf' is out of float32's range"),
         ("1,2,2.87E+05,x", ", column 'user': .* spreadsheet"),
+        ("1,2,1\xa0024,x", ", column 'user': .* spreadsheet"),
         ('1,2,"1,024",x', ", column 'user': .* spreadsheet"),
         ('1,2,3,"x', ": a quote is not closed"),
         ("1,2,3,\udcc5", ": this is not utf-8 text. Set data.encoding"),
