@@ -25,7 +25,7 @@ SCALE = 10
 
 
 def main(
-    rows: Annotated[int, typer.Option(min=1, help="Rows in the smaller files.")] = 300_000,
+    rows: Annotated[int, typer.Option(min=1, help="Rows in the smaller files.")] = 200_000,
     rounds: Annotated[int, typer.Option(min=1, help="Timed passes over each file.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
