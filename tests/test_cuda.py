@@ -1,0 +1,109 @@
+"""What only a GPU can show: no host synchronization, no recompilation, and huge tables."""
+
+import pytest
+import torch
+import triton
+
+from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
+from tests.support import assert_same, batch_of, make_module, random_batch, snapshot, train
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("placement", ["hbm", "mixed"])
+@pytest.mark.parametrize(
+    "options, inputs",
+    [
+        ({}, {}),
+        ({}, {"weighted": True}),
+        ({}, {"sizes": [[3, 1], [0, 4], [2, 0]]}),
+        ({"accumulate": 2}, {}),
+    ],
+    ids=["plain", "weighted", "vbe", "accumulate"],
+)
+def test_a_step_never_waits_for_the_device(placement, options, inputs):
+    """Six steps, with their reports, are queued while the device is still asleep."""
+    tbe = make_module("cuda", placement, stats_interval=2, **options)
+    batches = [random_batch(seed, "cuda", **inputs) for seed in range(6)]
+
+    def steps():
+        for i, batch in enumerate(batches):
+            if i in (1, 2, 3):
+                batches[i + 1].prefetch(tbe)
+            tbe.set_learning_rate(0.1 / (i + 1))
+            batch.forward(tbe).sum().backward()
+
+    steps()
+    steps()
+    torch.cuda.synchronize()
+    awake = torch.cuda.Event()
+    torch.cuda._sleep(2_000_000_000)
+    awake.record()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        steps()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not awake.query()
+
+
+@pytest.mark.parametrize("placement", ["hbm", "mixed"])
+def test_new_batch_shapes_and_learning_rates_compile_nothing(placement):
+    tbe = make_module("cuda", placement)
+    train(tbe, [random_batch(seed, "cuda", size=7) for seed in range(3)], ahead=1)
+    compiled = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = lambda **call: compiled.append(call["repr"])
+        for size in (1, 2, 16, 17, 64, 1000, 4096):
+            tbe.set_learning_rate(1 if size == 2 else 0.1 / size)
+            train(tbe, [random_batch(seed, "cuda", size=size) for seed in range(3)], ahead=1)
+        for ids in (1, 16, 32, 5000):
+            batch_of([[3] * ids, [], []], "cuda").train(tbe)
+    assert compiled == []
+
+
+def test_forward_and_backward_on_a_stream_of_the_callers():
+    batches = [random_batch(seed, "cuda") for seed in range(20)]
+    tbe, hbm = make_module("cuda", "mixed"), make_module("cuda", "hbm")
+    expected = train(hbm, batches), snapshot(hbm)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        assert_same((train(tbe, batches, ahead=2), snapshot(tbe)), expected)
+
+
+def test_inputs_on_the_wrong_device_are_named():
+    with pytest.raises(ValueError, match=r"indices.*cpu"):
+        random_batch(0).forward(make_module("cuda"))
+
+
+def untouched(weights):
+    """An `init` that leaves memory as it is."""
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(2**24 + 9, 128, "hbm")],
+        [(2**24 + 9, 128, "cached")],
+        [(2**31 + 9, 1, "hbm"), (100, 1, "hbm"), (100, 1, "cached")],
+    ],
+    ids=["2**31 elements", "2**31 cached elements", "2**31 rows"],
+)
+def test_huge_tables(shapes):
+    tables = [Table(f"t{i}", *shape, init=untouched) for i, shape in enumerate(shapes)]
+    tbe = TableBatchedEmbedding(
+        tables, optim.SGD(1.0), device="cuda", weights_dtype=torch.float16, cache=Cache(rows=4)
+    )
+    ids = [[table.rows - 1, 8, table.rows - 2] for table in tables]
+    for weights, rows in zip(tbe.split_embedding_weights(), ids, strict=True):
+        for value, row in zip((10, 20, 30), rows, strict=True):
+            weights[row] = value
+    batch = batch_of([[row] for rows in ids for row in rows], "cuda")
+    for expected in ([10, 20, 30], [9, 19, 29]):
+        output = batch.forward(tbe)
+        assert_same(output, torch.tensor(expected)[:, None].float().expand_as(output))
+        output.sum().backward()
+    for weights, rows in zip(tbe.split_embedding_weights(), ids, strict=True):
+        assert [weights[row].unique().tolist() for row in rows] == [[8], [18], [28]]
+    del tbe, weights, output
+    torch.cuda.empty_cache()
