@@ -1,0 +1,71 @@
+"""The loads and stores through which every kernel touches memory.
+
+A tensor arrives as a pointer, or under `check_accesses` as a pair of its pointer and a record
+(see `Kernel`). Then an access out of range is noted in the record and masked off.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from sharded_tbe.kernels.launch import Ptr, Tile
+
+
+@triton.jit
+def base(tensor: Ptr) -> Tile:
+    if isinstance(tensor, tl.tensor):
+        return tensor
+    else:
+        return tensor[0]
+
+
+@triton.jit
+def guard(tensor: Ptr, index: Tile, mask: Tile) -> Tile:
+    if isinstance(tensor, tl.tensor):
+        return mask
+    else:
+        record = tensor[1]
+        inside = (index >= 0) & (index < tl.load(record))
+        fault = mask & ~inside
+        spread = fault.to(tl.int32) * 0
+        tl.store(record + 1 + spread, 1, fault)
+        tl.store(record + 2 + spread, index, fault)
+        return mask & inside
+
+
+@triton.jit
+def load(tensor: Ptr, index: Tile, mask: Tile = True, other: Tile = 0) -> Tile:
+    if isinstance(tensor, tl.tensor):
+        return tl.load(tensor + index, mask, other)
+    else:
+        return tl.load(tensor[0] + index, guard(tensor, index, mask), other)
+
+
+@triton.jit
+def store(tensor: Ptr, index: Tile, value: Tile, mask: Tile = True) -> None:
+    if isinstance(tensor, tl.tensor):
+        tl.store(tensor + index, value, mask)
+    else:
+        tl.store(tensor[0] + index, value, guard(tensor, index, mask))
+
+
+@triton.jit
+def add(tensor: Ptr, index: Tile, value: Tile, mask: Tile) -> Tile:
+    """Add an integer atomically, and return what was there."""
+    return tl.atomic_add(base(tensor) + index, value, guard(tensor, index, mask), sem="relaxed")
+
+
+@triton.jit
+def last_at_most(
+    tensor: Ptr, first: Tile, count: Tile, most: Tile, value: Tile, STRIDE: tl.constexpr
+) -> Tile:
+    """The last i < count with tensor[first + i * STRIDE] <= value, else 0. `most` bounds count."""
+    at = (value * 0).to(tl.int32)
+    while most > 1:
+        half = most // 2
+        probe = at + half
+        found = load(tensor, first + probe * STRIDE, probe < count)
+        at = tl.where((probe < count) & (found <= value), probe, at)
+        most -= half
+    return at

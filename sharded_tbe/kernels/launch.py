@@ -1,0 +1,155 @@
+"""Launches Triton kernels cheaply, and on request checks their every access.
+
+Triton's own launcher inspects each argument's value, which costs tens of microseconds a call and
+compiles again when a count or an address changes its divisibility. Here a kernel is compiled for
+the argument types and constants alone.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+# Annotations of kernel parameters. `int` is 32 bits wide and `float` is fp32.
+Ptr: TypeAlias = tl.tensor  # a tensor, or None
+Aligned: TypeAlias = tl.tensor  # a tensor, or nested tuples of them, at multiples of 16 bytes
+Long: TypeAlias = tl.tensor  # a 64-bit integer
+Tile: TypeAlias = tl.tensor  # a value inside a kernel
+
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.int16: "*i16",
+    torch.int8: "*i8",
+}
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Bound:
+    """A tuple of long-lived arguments, with its addresses and types looked up once."""
+
+    def __init__(self, value: tuple[Any, ...]) -> None:
+        self.value = value
+        types: list[Any] = []
+        self.raw = _lower(value, types)
+        self.types = repr(types)
+
+
+def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
+    """Replace tensors with their addresses, and note in `types` what the code depends on."""
+    raw: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is int or kind is float or value is None:
+            types.append(kind)
+        elif kind is Bound:
+            types.append(value.types)
+            value = value.raw
+        elif isinstance(value, tuple):
+            types.append(len(value))
+            value = _lower(value, types)
+        else:
+            types.append(value.dtype)
+            value = value.data_ptr()
+        raw.append(value)
+    return tuple(raw)
+
+
+def _map(leaf: Callable[[Any, Any], Any], value: Any, path: tuple[Any, ...], by_name: bool) -> Any:
+    """Apply `leaf(value, path)` through nested tuples; paths hold field names if `by_name`."""
+    if isinstance(value, Bound):
+        value = value.value
+    if not isinstance(value, tuple):
+        return leaf(value, path)
+    fields = getattr(value, "_fields", None)
+    steps = fields if fields and by_name else range(len(value))
+    items = [_map(leaf, v, (*path, step), by_name) for step, v in zip(steps, value, strict=True)]
+    return type(value)(*items) if fields else tuple(items)
+
+
+class Kernel:
+    """Decorates a Triton kernel whose `tl.constexpr` parameters come last."""
+
+    def __init__(self, fn: Callable[..., None]) -> None:
+        self.name = fn.__name__.lstrip("_")
+        self.jit = triton.jit(fn)
+        self.parameters = {k: v for k, v in fn.__annotations__.items() if k != "return"}
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self, grid: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
+    ) -> None:
+        """Run `grid` programs on the current stream."""
+        if grid == 0:
+            return
+        if checked:
+            return self._run_checked(grid, args, warps, constants)
+        if INTERPRETED:
+            self.jit[(grid,)](*_map(lambda value, _: value, args, (), False), **constants)
+            return
+        device = torch.cuda.current_device()
+        key = [device, warps, *constants.values()]
+        raw = _lower(args, key)
+        run = self.compiled.get(tuple(key))
+        if run is None:
+            run = self.compiled[tuple(key)] = self.compile(args, warps, constants)
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        run[grid, 1, 1](*raw, *constants.values(), stream=stream)
+
+    def compile(
+        self, args: tuple[Any, ...], warps: int, constants: dict[str, Any], target: Any = None
+    ) -> Any:
+        annotations = list(self.parameters.values())
+        fixed: dict[Any, Any] = dict(constants)
+        hints = {}
+
+        def describe(value: Any, path: tuple[int, ...]) -> str:
+            if value is None:
+                fixed[path] = None
+                return "constexpr"
+            if isinstance(value, torch.Tensor):
+                if annotations[path[0]] == "Aligned":
+                    hints[path] = [["tt.divisibility", 16]]
+                return _POINTERS[value.dtype]
+            if isinstance(value, float):
+                return "fp32"
+            return "i64" if annotations[path[0]] == "Long" else "i32"
+
+        types = [*_map(describe, args, (), False), *["constexpr"] * len(constants)]
+        source = ASTSource(self.jit, dict(zip(self.parameters, types, strict=True)), fixed, hints)
+        return triton.compile(source, target, {"num_warps": warps})
+
+    def _run_checked(
+        self, grid: int, args: tuple[Any, ...], warps: int, constants: dict[str, Any]
+    ) -> None:
+        """Pair each tensor with a record of (size, faults, faulty index) for `access.guard`."""
+        records: dict[str, torch.Tensor] = {}
+        device = "cpu" if INTERPRETED else "cuda"
+
+        def pair(value: Any, path: tuple[Any, ...]) -> Any:
+            if not isinstance(value, torch.Tensor):
+                return value
+            record = torch.tensor([value.numel(), 0, 0], device=device)
+            records[".".join(map(str, path))] = record
+            return value, record
+
+        names: Iterator[str] = iter(self.parameters)
+        self(grid, *[_map(pair, a, (next(names),), True) for a in args], warps=warps, **constants)
+        for name, record in records.items():
+            size, faults, index = record.tolist()
+            if faults:
+                raise IndexError(
+                    f"kernel {self.name} reached for element {index:,} of {name}, "
+                    f"which has {size:,}"
+                )

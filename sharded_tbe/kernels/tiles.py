@@ -1,0 +1,49 @@
+"""Every choice of tile and grid size.
+
+The order of a sum may depend on these and on a table's width, but on nothing else: that keeps a
+table's results the same whatever its placement and neighbours.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from sharded_tbe.kernels.launch import INTERPRETED, cdiv
+
+SHORT_RUN = 4  # uses of a row that share a tile with other rows
+CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
+IDS_BLOCK = 1024  # for kernels with one lane for each id or slot
+COPY_PROGRAMS = 8  # saturate PCIe; more are slower, and take SMs from the model
+SORT_BESIDE_FORWARD = 400_000  # ids from which a second stream gains more than it costs
+
+
+class Tiles(NamedTuple):
+    warps: int
+    bags: int  # pooled at once
+    unroll: int  # ids of each bag in flight
+    gathered: int  # rows of an unpooled lookup
+    runs: int  # short runs updated at once
+    uses: int  # gradients of one longer run in flight
+    partials: int  # chunk sums of one long run in flight
+    copied: int  # rows in flight between host and device
+
+
+@cache
+def tiles(width: int) -> Tiles:
+    def rows(elements: int, most: int) -> int:
+        return max(1, min(elements // width, most))
+
+    return Tiles(
+        warps=max(1, width // 512),
+        bags=rows(256, 16),
+        unroll=4 if width <= 256 else 2,
+        gathered=rows(4096, 512),
+        runs=rows(256, 16),
+        uses=max(2, rows(1024, 32)),
+        partials=max(2, rows(8192, 64)),
+        copied=rows(8192, 256),
+    )
+
+
+def shared_grid(items: int, each: int, most: int) -> int:
+    """Programs for a kernel that divides among them a count known only on the device."""
+    return min(cdiv(items, each), 2 if INTERPRETED else most)

@@ -1,0 +1,3 @@
+"""Where rows live: device memory, host memory and the cache."""
+
+__all__: list[str] = []
