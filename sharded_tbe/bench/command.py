@@ -6,13 +6,14 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from sharded_tbe.bench import figure, readers
+from sharded_tbe.bench import figure, readers, serving
 from sharded_tbe.bench.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
 from sharded_tbe.tables import Policy, Pooling
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("figure")(figure.main)
 app.command("readers")(readers.main)
+app.command("serving")(serving.main)
 
 # A CPU is some hundred times slower, and both sides' tables must fit in RAM together.
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from sharded_tbe.jobs.section import Section
 
@@ -19,12 +19,12 @@ class ExportConfig(Section):
     """The folder to write, replacing any export in it; by default `output_dir/export`."""
     checkpoint: Folder | None = None
     """The checkpoint to export; by default the newest."""
-    min_uses: NonNegativeInt = 0
+    min_uses: Annotated[int, Field(ge=0, le=255)] = 0
     """Prune the rows that one pass over the training data uses fewer times than this."""
     remapping_from: Folder | None = None
     """Keep the same rows as this earlier export, instead of counting uses."""
-    eval_rows: NonNegativeInt = 200_000
-    """Compare AUC on the first batches of held-out rows, up to this many rows; 0 skips it."""
+    eval_rows: NonNegativeInt = 100_000
+    """Compare AUC on held-out batches until they make this many rows; 0 skips it."""
     delta_every: PositiveInt | None = None
     """Steps between deltas in `output_dir/deltas`. Each checkpoint then writes one too."""
 

@@ -1,6 +1,6 @@
 """The deltas that a job writes as it trains."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from itertools import chain
 
@@ -52,14 +52,14 @@ class DeltaWriter:
         self._changed = {
             name: torch.zeros(table.rows, dtype=torch.uint8)
             for name, table in job.tables.items()
-            if job.export.delta_every and not table.frozen
+            if job.export.delta_every
         }
 
     def observe(self, batch: Batch) -> None:
         """Note a batch, in host memory, as it is trained."""
         self._moved = True
         for table, ids in ids_by_feature(self._job, batch) if self._changed else ():
-            if table in self._changed:
+            if not self._job.tables[table].frozen:
                 self._changed[table].index_fill_(0, ids, 1)
 
     def after_step(self, step: int) -> None:
@@ -94,13 +94,8 @@ class DeltaWriter:
 
     def _write(self, version: Version) -> None:
         shards = self._engine.shards()
-        held: Counter[str] = Counter()
-        for table, size in chain(
-            *self._ranks.gather([(s.table, s.weights.numel()) for s in shards])
-        ):
-            held[table] += size
         manifest = outline(self._job, version, self._version)
-        chunks = [self._rows(table, shards, held[table.name]) for table in manifest.tables]
+        chunks = [self._rows(table, shards) for table in manifest.tables]
         with self._ranks.together():
             try:
                 if self._ranks.rank == 0:
@@ -109,15 +104,9 @@ class DeltaWriter:
             finally:
                 deque(chain(*chunks), maxlen=0)  # every rank joins every collective
 
-    def _rows(
-        self, table: StoredTable, shards: list[Shard], held: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def _rows(self, table: StoredTable, shards: list[Shard]) -> Iterator[tuple[Tensor, Tensor]]:
         """The table's changed rows, put together from every rank's shards, a part at a time."""
-        if table.name not in self._changed:
-            return
         changed = self._changed[table.name]
-        if held > table.rows * table.dim:  # replicas have a dense optimizer, which moves any row
-            changed.fill_(1)
         all_ids = self._largest(changed).nonzero().flatten()
         changed.zero_()
         for ids in all_ids.split(table.part_rows) if len(all_ids) else ():

@@ -10,7 +10,7 @@ import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -157,7 +157,7 @@ class Snapshot:
 
 
 def write(
-    path: Path, outline: Manifest, chunks: Sequence[Chunks], dense: Mapping[str, Tensor]
+    path: Path, outline: Manifest, chunks: Iterable[Chunks], dense: Mapping[str, Tensor]
 ) -> Snapshot:
     """Store each table's `chunks`, one at a time. `path` appears whole or stays as it was."""
     path = path.expanduser().resolve()
@@ -214,13 +214,13 @@ def _write_part(
     file: Path, table: StoredTable, ids: Tensor, rows: Tensor, precision: Precision
 ) -> Part:
     rows = rows.detach().cpu().float()
-    fits = rows.abs().amax(1) <= MAX_VALUE
+    fits = rows.abs().amax(1) <= MAX_VALUE[precision]
     if not fits.all():
         row = int(fits.logical_not().nonzero()[0])
         raise ValueError(
             f"table {table.name!r}: row {int(ids[row])} holds a value of size "
-            f"{float(rows[row].abs().max()):g}, and an export takes finite values up to "
-            f"{MAX_VALUE:g}. Did training diverge?"
+            f"{float(rows[row].abs().max()):g}, and {precision} takes finite values up to "
+            f"{MAX_VALUE[precision]:,}. Did training diverge?"
         )
     tensors = {"rows": quantize(rows, precision)}
     if ids[-1] - ids[0] >= len(ids):

@@ -13,7 +13,8 @@ from torch import Tensor
 Precision = Literal["fp16", "int8", "int4", "int2"]
 
 BITS = {"fp16": 16, "int8": 8, "int4": 4, "int2": 2}
-MAX_VALUE = torch.finfo(torch.float16).max / 2  # a row's range must fit fp16 too
+# The CUDA kernels multiply a row's scale by 512 in fp16, so the scale must stay under 128.
+MAX_VALUE = {"fp16": 65_504, "int8": 15_000, "int4": 900, "int2": 180}
 
 
 def row_bytes(dim: int, precision: Precision) -> int:

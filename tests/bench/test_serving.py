@@ -1,0 +1,18 @@
+import json
+
+import pytest
+
+from sharded_tbe.cli import main
+
+
+def test_bench_serving_times_and_checks_each_placement(tmp_path, device):
+    pytest.importorskip("torchrec")
+    options = "--precision=int4 --batch-size=4 --dim=8 --max-rows=500 --rounds=1"
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "serving", *options.split(), f"--device={device}", f"--json={tmp_path}/out"])
+    results = json.loads((tmp_path / "out").read_text())["results"]
+    assert [r["placement"] for r in results] == ["hbm", "uvm", "cached"][
+        : 3 if device == "cuda" else 1
+    ]
+    assert all(r["ratio"] > 0 and 0 < r["largest_error"] < 0.07 for r in results)
+    assert (results[-1]["cache"]["calls"] > 0) == (device == "cuda")
