@@ -83,7 +83,7 @@ def test_checkpoints_fall_on_window_boundaries():
     tbe = make_module("cpu", "mixed", accumulate=2)
     saved = snapshot(tbe)
     random_batch(0).train(tbe)
-    with pytest.raises((RuntimeError, ValueError), match="apply_gradients"):
+    with pytest.raises(RuntimeError, match="apply_gradients"):
         tbe.state_dict()
     tbe.load_state_dict(saved)
     tbe.apply_gradients()

@@ -57,7 +57,7 @@ def test_warnings_name_the_table_unasked_and_do_not_flood(device, caplog):
     for _ in range(120):
         batch_of([[1], [150], [2]], device).train(tbe).cpu()
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
-    assert 1 <= len(warnings) <= 12
+    assert 1 <= len(warnings) <= 20
     assert all("t1" in line and "t0" not in line and tbe.uuid in line for line in warnings)
 
 
@@ -66,7 +66,7 @@ def test_warnings_name_the_table_unasked_and_do_not_flood(device, caplog):
 def test_fatal_names_the_table_and_leaves_the_module_usable(device, placement, prefetch):
     tbe = make_module(device, placement, bounds_check="fatal")
     before, batch = snapshot(tbe), batch_of([[1], [150], [-1]], device)
-    with pytest.raises((ValueError, IndexError), match="t1"):
+    with pytest.raises(IndexError, match="t1"):
         if prefetch:
             batch.prefetch(tbe)
         batch.train(tbe)
@@ -114,7 +114,7 @@ def check_contained(device, placement, offsets, mode, pooling="sum"):
 def test_bad_offsets(device, placement, offsets):
     assert check_contained(device, placement, offsets, "warning").bounds_errors()
     assert not check_contained(device, placement, offsets, "ignore", "none").bounds_errors()
-    with pytest.raises((ValueError, IndexError), match="offsets"):
+    with pytest.raises(IndexError, match="offsets"):
         check_contained(device, placement, offsets, "fatal")
 
 

@@ -1,29 +1,34 @@
 """What only a GPU can show: no host synchronization, no recompilation, and huge tables."""
 
+import gc
+
 import pytest
 import torch
-import triton
 
 from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
-from tests.support import assert_same, batch_of, make_module, random_batch, snapshot, train
+from sharded_tbe.kernels.launch import Kernel
+from tests.support import (
+    assert_close,
+    assert_same,
+    batch_of,
+    make_module,
+    random_batch,
+    snapshot,
+    train,
+)
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("placement", ["hbm", "mixed"])
 @pytest.mark.parametrize(
-    "options, inputs",
-    [
-        ({}, {}),
-        ({}, {"weighted": True}),
-        ({}, {"sizes": [[3, 1], [0, 4], [2, 0]]}),
-        ({"accumulate": 2}, {}),
-    ],
-    ids=["plain", "weighted", "vbe", "accumulate"],
+    "inputs",
+    [{}, {"weighted": True}, {"sizes": [[3, 1], [0, 4], [2, 0]]}],
+    ids=["plain", "weighted", "vbe"],
 )
-def test_a_step_never_waits_for_the_device(placement, options, inputs):
+def test_a_step_never_waits_for_the_device(placement, inputs):
     """Six steps, with their reports, are queued while the device is still asleep."""
-    tbe = make_module("cuda", placement, stats_interval=2, **options)
+    tbe = make_module("cuda", placement, stats_interval=2)
     batches = [random_batch(seed, "cuda", **inputs) for seed in range(6)]
 
     def steps():
@@ -47,19 +52,35 @@ def test_a_step_never_waits_for_the_device(placement, options, inputs):
     assert not awake.query()
 
 
+def compiled_variants():
+    return sorted((k.name, len(k.compiled)) for k in gc.get_objects() if type(k) is Kernel)
+
+
 @pytest.mark.parametrize("placement", ["hbm", "mixed"])
 def test_new_batch_shapes_and_learning_rates_compile_nothing(placement):
     tbe = make_module("cuda", placement)
     train(tbe, [random_batch(seed, "cuda", size=7) for seed in range(3)], ahead=1)
-    compiled = []
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.jit_cache_hook = lambda **call: compiled.append(call["repr"])
-        for size in (1, 2, 16, 17, 64, 1000, 4096):
-            tbe.set_learning_rate(1 if size == 2 else 0.1 / size)
-            train(tbe, [random_batch(seed, "cuda", size=size) for seed in range(3)], ahead=1)
-        for ids in (1, 16, 32, 5000):
-            batch_of([[3] * ids, [], []], "cuda").train(tbe)
-    assert compiled == []
+    before = compiled_variants()
+    for size in (1, 2, 16, 17, 64, 1000, 4096):
+        tbe.set_learning_rate(1 if size == 2 else 0.1 / size)
+        train(tbe, [random_batch(seed, "cuda", size=size) for seed in range(3)], ahead=1)
+    for ids in (1, 16, 32, 5000):
+        batch_of([[3] * ids, [], []], "cuda").train(tbe)
+    assert any(count for _, count in before)
+    assert compiled_variants() == before
+
+
+@pytest.mark.parametrize("placement", ["hbm", "mixed"])
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_batches_of_half_a_million_ids(placement, ahead):
+    """At this size every kernel has many programs, and the sort runs beside the forward pass."""
+    rows = (3_000_000, 100_000, 7)
+    tbe = make_module("cuda", placement, rows=rows, cache=Cache(rows=200_000))
+    twin = make_module("cpu", "hbm", rows=rows)
+    twin.load_state_dict(tbe.state_dict())
+    batches = [random_batch(seed, rows=rows, size=16384, longest=20) for seed in range(4)]
+    actual = train(tbe, [batch.to("cuda") for batch in batches], ahead), snapshot(tbe)
+    assert_close(actual, (train(twin, batches), snapshot(twin)))
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

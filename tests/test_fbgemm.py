@@ -104,8 +104,8 @@ def test_every_optimizer_with_mixed_dims(device, name):
     optimizer = OPTIMIZERS[name]
     if device == "cpu" and not KINDS[type(optimizer)].startswith("EXACT"):
         pytest.skip("FBGEMM has this optimizer only on CUDA")
-    if device == "cpu" and getattr(optimizer, "max_norm", 0):
-        pytest.skip("FBGEMM applies max_norm only on CUDA")
+    if device == "cpu" and name.startswith(("rowwise", "counter increase", "counter decrease")):
+        pytest.skip("on the CPU, FBGEMM ignores rowwise decay, max_norm and the largest count")
     tbe = make_module(device, "mixed", optimizer, dims=(12, 64, 16))
     check_against_peer(tbe, map(random_batch, range(12)))
 

@@ -1,12 +1,13 @@
 """Construction, initialization, state dicts, compilation and the messages for mistakes."""
 
+import copy
 import io
 import math
 
 import pytest
 import torch
 
-from sharded_tbe import Cache, Table, TableBatchedEmbedding
+from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
 from tests.reference import check_training
 from tests.support import (
     ADAM,
@@ -56,7 +57,7 @@ def test_the_users_own_initialization(device, placement):
 
 
 def test_reset_parameters_over_a_warm_cache(device):
-    tbe, fresh = make_module(device, "mixed", ADAM), make_module(device, "hbm", ADAM)
+    tbe, fresh = make_module(device, "mixed", optim.SGD()), make_module(device, "hbm", optim.SGD())
     batches = [random_batch(seed, device) for seed in range(3)]
     train(tbe, batches)
     tbe.reset_parameters()
@@ -75,12 +76,10 @@ def test_the_meta_device_allocates_nothing():
 
 
 @pytest.mark.parametrize("optimizer", [ADAM, None], ids=["fused", "sparse"])
-@pytest.mark.parametrize("method", ["to", "to_empty"])
-def test_a_meta_module_is_built_through_its_parent(device, optimizer, method):
+def test_a_meta_module_is_built_through_its_parent(device, optimizer):
     tbe, direct = make_module("meta", "mixed", optimizer), make_module(device, "mixed", optimizer)
     assert tbe.memory() == direct.memory()
-    getattr(torch.nn.Sequential(tbe), method)(device=device)
-    tbe.reset_parameters()
+    torch.nn.Sequential(tbe).to_empty(device=device)
     assert tbe.device.type == device
     batches = [random_batch(seed, device) for seed in range(2)]
     assert_same(train(tbe, batches), train(direct, batches))
@@ -93,6 +92,16 @@ def test_moving_a_model_to_where_it_is_keeps_the_tables(device):
     torch.nn.Sequential(tbe).to(device)
     assert_same(snapshot(tbe), before)
     check_training(tbe, [random_batch(1, device)])
+
+
+def test_a_copy_trains_like_its_original_and_apart_from_it(device):
+    tbe, batches = make_module("cpu", "mixed", ADAM), [random_batch(s, device) for s in range(3)]
+    random_batch(9).train(tbe)
+    before = snapshot(tbe)
+    twin = copy.deepcopy(tbe.to(device))
+    expected = train(twin, batches), snapshot(twin)
+    assert_same(snapshot(tbe), before)
+    assert_same((train(tbe, batches), snapshot(tbe)), expected)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -168,7 +177,7 @@ def test_torch_compile_gives_the_same_result(device):
         (lambda: make_module("cpu", feature_names=["a"]), "feature_names"),
         (lambda: make_module("cpu", accumulate=0), "accumulate"),
         (lambda: make_module("cpu", stats_interval=-1), "stats_interval"),
-        (lambda: make_module("cpu", "hbm", "adam"), "optimizer"),
+        (lambda: make_module("cpu", "hbm", None, accumulate=2), "accumulate"),
         (lambda: make_module("cpu", "cached", cache=Cache(bytes=100)), "too small.*'t0'"),
     ],
 )
@@ -186,7 +195,6 @@ IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 1, 2, 3])
         ((IDS.float(), OFFSETS), "indices"),
         ((IDS[None], OFFSETS), "indices"),
         ((IDS.to("meta"), OFFSETS), "indices"),
-        ((IDS,), "offsets"),
         ((IDS, OFFSETS.float()), "offsets"),
         ((IDS, OFFSETS[:-1]), "offsets"),
         ((IDS, OFFSETS[:0]), "offsets"),
@@ -205,8 +213,15 @@ def test_bad_inputs_are_named(arguments, message):
     check_training(tbe, [random_batch(0)])
 
 
+def test_arguments_of_the_wrong_type_are_named():
+    with pytest.raises(TypeError, match="optimizer"):
+        make_module("cpu", "hbm", "adam")
+    with pytest.raises(TypeError, match="offsets"):
+        make_module("cpu")(IDS)
+
+
 def test_a_meta_module_says_how_to_build_it():
-    with pytest.raises((ValueError, RuntimeError), match="to_empty"):
+    with pytest.raises(RuntimeError, match="to_empty"):
         make_module("meta")(IDS.to("meta"), OFFSETS.to("meta"))
 
 

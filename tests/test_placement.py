@@ -12,6 +12,7 @@ from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
 from tests.support import (
     ADAGRAD,
     ADAM,
+    Batch,
     assert_same,
     make_module,
     random_batch,
@@ -198,11 +199,13 @@ def test_2000_steps_with_random_delays_on_every_stream(optimizer, cache):
         for ahead in range(step + 1, min(step + rng.randrange(4), 1999) + 1):
             if ahead not in queue:
                 delay()
-                # Fresh tensors, made on the stream that prefetches and freed once used.
+                # Fresh tensors, made on the stream that prefetches and freed once used. The ids
+                # are strided, so the module makes a copy of its own there too.
                 with torch.cuda.stream(rng.choice(streams[:2])):
-                    queue[ahead] = order[ahead].to("cuda"), torch.cuda.Event()
-                    queue[ahead][1].record()
-                    queue[ahead][0].prefetch(tbe)
+                    ids = order[ahead].indices[:, None].expand(-1, 2).contiguous()[:, 0]
+                    fresh = Batch(ids, order[ahead].offsets.clone())
+                    queue[ahead] = fresh, torch.cuda.current_stream().record_event()
+                    fresh.prefetch(tbe)
         if step in queue:
             batch, copied = queue.pop(step)
             copied.wait()
