@@ -1,0 +1,367 @@
+"""What TorchRec programs do around their sharders."""
+
+import warnings
+from dataclasses import replace
+
+import pytest
+import torch
+import torchrec
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import CacheAlgorithm
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed import train_pipeline as stock_pipelines
+from torchrec.distributed.fbgemm_qcomm_codec import (
+    CommType,
+    QCommsConfig,
+    get_qcomm_codecs_registry,
+)
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
+from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
+from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.types import CacheParams
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
+from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
+from torchrec.modules.mc_modules import (
+    LFU_EvictionPolicy,
+    ManagedCollisionCollection,
+    MCHManagedCollisionModule,
+)
+
+from sharded_tbe import checkpoint
+from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
+from tests.distributed.cases.registry import NCCL, case
+from tests.distributed.support import (
+    ADAGRAD,
+    ADAM,
+    SGD,
+    Model,
+    Run,
+    Spec,
+    assert_close,
+    assert_parts_of,
+    batch_of,
+    batches_of,
+    collection,
+    initial_weights,
+    local_parts,
+    stock_run,
+    stock_sharders,
+    three,
+)
+
+# Two groups in the row-wise lookup, a rank without a table-wise shard, and a dense table.
+MIXED = [
+    *three("row_wise"),
+    Spec("d", "row_wise", "cached", pooling="mean"),
+    Spec("e", "table_wise", "cached", home=1),
+    Spec("f", "data_parallel"),
+]
+
+
+def drain(pipeline, batches, between=lambda: None):
+    outputs, iterator = [], iter(batches)
+    for _ in batches:
+        outputs.append(pipeline.progress(iterator))
+        between()
+    return outputs, iterator
+
+
+def prepared_batches(run):
+    """How many batches each module's cache has seen. A wasted prefetch would count."""
+    return {module.cache_stats().calls for module in embedding_modules(run.model)}
+
+
+@case("PrefetchTrainPipelineSparseDist", ranks=(1, 2), backends=NCCL)
+@case("TrainPipelineBase", "TrainPipelineSparseDist", "PrefetchPipeline", ranks=(1, 2))
+def pipeline(world, name):
+    kind = PrefetchPipeline if name == "PrefetchPipeline" else getattr(stock_pipelines, name)
+    for specs in MIXED, three("row_wise", pooling="none"):
+        batches = batches_of(world, specs, steps=5)
+        plain, piped = Run(world, specs), Run(world, specs)
+        expected = plain.train(batches)
+        outputs, _ = drain(kind(piped.model, piped.optimizer, world.device), batches)
+        counts = prepared_batches(piped)
+        assert_close((outputs, piped.weights()), (expected, plain.weights()), 1e-6)
+        assert counts == {5}
+
+
+@case()
+def prefetch_between_forward_and_backward(world):
+    """The order of TorchRec's prefetch pipeline, which itself runs only on CUDA."""
+    specs = MIXED[:5]
+    batches = batches_of(world, specs, steps=4)
+    plain, run = Run(world, specs), Run(world, specs)
+    sparse, head = run.model.module.sparse, run.model.module.head
+
+    def prefetch(batch):
+        context = sparse.create_context()
+        features = sparse.input_dist(context, batch.to(world.device).features).wait().wait()
+        sparse.prefetch(features, None, context)
+        return context, features
+
+    for each in plain, run:
+        each.dense.param_groups[0]["lr"] = 0.0
+    plain.train(batches)
+    ready = prefetch(batches[0])
+    for following in [*batches[1:], None]:
+        loss, _ = head(sparse.compute_and_output_dist(*ready))
+        ready = following and prefetch(following)
+        loss.backward()
+    assert prepared_batches(run) == {4}
+    assert_close(run.weights(), plain.weights(), 1e-6)
+
+
+@case(ranks=(1, 2))
+def pipeline_runs_ahead_and_lets_the_model_evaluate_between_steps(world):
+    batches, held_out = batches_of(world, MIXED, steps=4), batch_of(MIXED, 7 + world.rank)
+    plain, piped = Run(world, MIXED), Run(world, MIXED)
+    trainer = PrefetchPipeline(piped.model, piped.optimizer, world.device)
+    evaluator = PrefetchPipeline(piped.model, piped.optimizer, world.device)
+    scores, expected, seen = [], [], []
+
+    @torch.no_grad()
+    def evaluate():
+        seen.append(prepared_batches(piped))
+        piped.model.eval()
+        scores.append(piped.model(held_out.to(world.device))[1])
+        scores.append(evaluator.progress(iter([held_out])))
+        piped.model.train()
+
+    for batch in batches:
+        plain.train([batch])
+        with torch.no_grad():
+            expected += [plain.model(held_out.to(world.device))[1]] * 2
+    _, iterator = drain(trainer, batches, evaluate)
+    with pytest.raises(StopIteration):
+        trainer.progress(iterator)
+    drain(trainer, batches[:1])  # a second epoch
+    plain.train(batches[:1])
+    assert seen[0] == {2}
+    assert_close((scores, piped.weights()), (expected, plain.weights()), 1e-6)
+
+
+@case()
+def pipeline_runs_stock_sharders(world):
+    specs = three("row_wise")
+    batches = batches_of(world, specs)
+    plain, piped = stock_run(world, specs), stock_run(world, specs)
+    outputs, _ = drain(PrefetchPipeline(piped.model, piped.optimizer, world.device), batches)
+    assert_close((outputs, piped.weights()), (plain.train(batches), plain.weights()))
+
+
+@case("adagrad", "adam")
+def accumulation_equals_one_large_batch(world, optimizer):
+    params = {"adagrad": ADAGRAD, "adam": ADAM}[optimizer]
+    seeds = [10 * step + world.rank for step in range(3)]
+    sizes = [9, 9, 6]  # the last window is partial
+    large = Run(world, MIXED, params)
+    large.train(batch_of(MIXED, s, 9, part=slice(n)) for s, n in zip(seeds, sizes, strict=True))
+    micro = [batch_of(MIXED, s, 9, part=slice(at, at + 3)) for s in seeds for at in (0, 3, 6)]
+    run = Run(world, MIXED, params | {"accumulate": 3})
+    pipeline = PrefetchPipeline(run.model, run.optimizer, world.device)
+    drain(pipeline, micro[:-1])
+    with pytest.raises(ValueError, match=r"2 micro-batches.*apply_gradients"):
+        checkpoint.save(world.path("early"), run.model)
+    with pytest.raises(ValueError, match="apply_gradients"):
+        run.model.state_dict()
+    pipeline.apply_gradients()
+    assert_close((run.weights(), run.fused_state()), (large.weights(), large.fused_state()))
+    assert {module.step for module in embedding_modules(run.model)} == {3}
+
+
+@case()
+def a_load_drops_held_gradients_and_warm_rows(world):
+    specs = three("column_wise")
+    batches = batches_of(world, specs, steps=4)
+    fresh, used = (Run(world, specs, SGD, accumulate=2) for _ in range(2))
+    used.train(batches[:3])
+    used.model.load_state_dict(fresh.model.state_dict())
+    assert_close((used.train(batches), used.weights()), (fresh.train(batches), fresh.weights()), 0)
+
+
+@case()
+def optimizers_in_backward_with_a_scheduler(world):
+    specs, results = three("row_wise"), []
+    for build in Run, stock_run:
+        sparse = collection(specs)
+        for name, kind, arguments in [
+            ("a", torchrec.optim.RowWiseAdagrad, {"lr": 0.2, "eps": 0.01}),
+            ("b", torch.optim.SGD, {"lr": 0.3}),
+            ("c", torch.optim.Adagrad, {"lr": 0.05, "eps": 0.1}),
+        ]:
+            _apply_optimizer_in_backward(kind, sparse.embedding_bags[name].parameters(), arguments)
+        run = build(world, specs, {}, sparse=sparse)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
+        for batch in batches_of(world, specs):
+            run.train([batch])
+            with warnings.catch_warnings(action="ignore"):
+                scheduler.step()
+        rates = [group["lr"] for group in run.optimizer.param_groups]
+        shapes = {name: list(p.shape) for name, p in run.model.named_parameters()}
+        results.append((run.weights(), run.fused_state(), rates, shapes))
+    assert_close(*results)
+
+
+@case("sum", "none")
+def one_seed_gives_the_weights_of_stock_torchrec(world, pooling):
+    specs = [*three("column_wise", pooling=pooling), Spec("d", "row_wise", "uvm", pooling=pooling)]
+    weights = []
+    for build in Run, stock_run:
+        torch.manual_seed(world.rank)
+        weights.append(build(world, specs, load=False).weights())
+    assert_close(*weights, 0)
+
+
+@case()
+def init_fn_and_reset_parameters(world):
+    specs = three("column_wise")
+    sparse = collection(specs, init_fn=lambda weight: torch.nn.init.constant_(weight, 0.25))
+    run = Run(world, specs, SGD, sparse=sparse, load=False)
+    batches = batches_of(world, specs, steps=2)
+    first = run.train(batches)[0]
+    run.model.module.sparse.reset_parameters()
+    assert_close(run.train(batches)[0], first, 0)
+    lengths = batches[0].features["f_c"].lengths()
+    assert_close(first["f_c"], lengths[:, None].expand(-1, 16) * 0.25)
+
+
+@case(ranks=(1,))
+def stock_planner_with_constraints(world):
+    specs = [Spec(name, rows=1000) for name in "abc"]
+    model, sharders = Model(collection(specs)), get_sharders(ADAGRAD)
+    cache = CacheParams(load_factor=0.25, algorithm=CacheAlgorithm.LRU, prefetch_pipeline=True)
+    constraints = {
+        "a": ParameterConstraints(["table_wise"], ["fused"]),
+        "b": ParameterConstraints(["table_wise"], ["fused_uvm"]),
+        "c": ParameterConstraints(["table_wise"], ["fused_uvm_caching"], cache_params=cache),
+    }
+    planner = EmbeddingShardingPlanner(Topology(1, "cuda"), constraints=constraints)
+    plan = planner.plan(model, sharders)
+    for table in plan.plan["sparse"].values():  # planned for a GPU, wherever this runs
+        shard = table.sharding_spec.shards[0]
+        table.sharding_spec.shards[0] = replace(shard, placement=f"rank:0/{world.device}")
+    model = DistributedModelParallel(model, device=world.device, plan=plan, sharders=sharders)
+    model(batch_of(specs, 0).to(world.device))[0].backward()
+    (module,) = embedding_modules(model)
+    assert [(t.placement, t.cache_fraction) for t in module.tables] == [
+        ("hbm", None),
+        ("uvm", None),
+        ("cached", 0.25),
+    ]
+    assert module.step == 1
+
+
+@case()
+def quantized_comms(world):
+    specs, results = three("table_wise"), []
+    config = QCommsConfig(forward_precision=CommType.FP16, backward_precision=CommType.FP16)
+    for build in Run, stock_run:
+        codecs = get_qcomm_codecs_registry(config, device=world.device)
+        run = build(world, specs, qcomm_codecs_registry=codecs)
+        results.append((run.train(batches_of(world, specs)), run.weights()))
+    assert_close(*results, 3e-3)
+    output = results[0][0][0]["f_a"]
+    assert torch.equal(output, output.half().float())
+
+
+@case(backends=NCCL)
+def index_dedup(world):
+    specs = three("row_wise", pooling="none")
+    runs = [build(world, specs, use_index_dedup=True) for build in (Run, stock_run)]
+    assert_close(*[(run.train(batches_of(world, specs)), run.weights()) for run in runs])
+
+
+def wrapping_sharders(fused_params):
+    bags, sequences = stock_sharders(fused_params)
+    return [
+        FeatureProcessedEmbeddingBagCollectionSharder(bags),
+        ManagedCollisionEmbeddingBagCollectionSharder(bags),
+        ManagedCollisionEmbeddingCollectionSharder(sequences),
+    ]
+
+
+def position_weighted(world, specs):
+    processors = PositionWeightedModuleCollection({spec.keys[0]: 4 for spec in specs})
+    return FeatureProcessedEmbeddingBagCollection(collection(specs, weighted=True), processors)
+
+
+def managed_collision(world, specs):
+    bags = collection(specs, init_fn=lambda weight: torch.nn.init.constant_(weight, 0.25))
+    remappers = {
+        spec.name: MCHManagedCollisionModule(spec.rows, world.device, LFU_EvictionPolicy(), 2, 500)
+        for spec in specs
+    }
+    return ManagedCollisionEmbeddingBagCollection(
+        bags, ManagedCollisionCollection(remappers, bags.embedding_bag_configs())
+    )
+
+
+@case("position_weighted", "managed_collision")
+def wrapped_collection(world, wrapper):
+    wrap = {"position_weighted": position_weighted, "managed_collision": managed_collision}[wrapper]
+    specs = three("row_wise" if wrap is managed_collision else "table_wise")
+    specs = [replace(spec, rows=8) for spec in specs]
+    raw = [replace(spec, rows=500) for spec in specs] if wrap is managed_collision else specs
+    results = []
+    for sharders, placed in [
+        (get_sharders, specs),
+        (wrapping_sharders, [replace(spec, placement="hbm") for spec in specs]),
+    ]:
+        torch.manual_seed(0)
+        run = Run(world, placed, sharders=sharders, sparse=wrap(world, specs), load=False)
+        outputs = run.train(batches_of(world, raw, steps=5))
+        results.append((outputs, run.weights(), run.fused_state()))
+        modules = embedding_modules(run.model)
+        results[-1] += (int(bool(modules) == (sharders is get_sharders)),)
+    assert_close(*results)
+    assert results[0][-1]
+
+
+@case()
+def frozen_tables_alone_on_a_rank(world):
+    specs = [Spec("a", placement="cached", home=0), Spec("b", placement="cached", home=1)]
+    sparse = collection(specs)
+    sparse.embedding_bags["b"].requires_grad_(False)
+    run = Run(world, specs, sparse=sparse)
+    run.train(batches_of(world, specs))
+    key = f"sparse.embedding_bags.{'ab'[world.rank]}.weight"
+    assert torch.equal(run.weights()[key, (0, 0)], initial_weights(specs)[key]) == (world.rank == 1)
+
+
+@case()
+def a_refused_setting_fails_on_ranks_without_the_table(world):
+    with pytest.raises(ValueError, match=r"table 'a'.*compute_kernel key_value"):
+        Run(world, [Spec("a", placement="key_value")])
+
+
+@case()
+def state_dicts_move_to_and_from_stock_torchrec(world):
+    specs = [*three("row_wise"), Spec("d", "column_wise", "cached")]
+    batches = batches_of(world, specs, steps=4)
+    params = ADAM if world.cuda else ADAGRAD | {"optimizer": ADAM["optimizer"].EXACT_ADAGRAD}
+    results = []
+    for first, second in (Run, stock_run), (stock_run, Run):
+        source, target = first(world, specs, params), second(world, specs, params)
+        source.train(batches[:2])
+        target.train(batches[2:])  # warms its cache, and brings it to the same step
+        target.optimizer.load_state_dict(source.optimizer.state_dict())
+        target.model.load_state_dict(source.model.state_dict())
+        results.append([(r.train(batches), r.weights(), r.fused_state()) for r in (source, target)])
+    for pair in results:
+        assert_close(*pair, 1e-4)
+
+
+@case(ranks=(1,))
+def views_of_host_tables_are_not_copies(world):
+    specs = three("table_wise")
+    run = Run(world, specs, ADAM)
+    run.train(batches_of(world, specs))
+    state = run.model.state_dict()
+    (module,) = embedding_modules(run.model)
+    for spec, view in zip(specs, module.split_embedding_weights(), strict=True):
+        key = f"sparse.embedding_bags.{spec.name}.weight"
+        for tensor in state[key].local_shards()[0].tensor, dict(run.model.named_parameters())[key]:
+            assert (tensor.data_ptr(), tensor.device) == (view.data_ptr(), world.device)
+        assert_parts_of(local_parts({key: state[key]}), {key: view.cpu()}, 0)
