@@ -18,7 +18,7 @@ from torchrec.distributed.types import ShardingType
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from sharded_tbe.distributed.settings import Options, Settings, read_settings
+from sharded_tbe.distributed.settings import HYPERPARAMETERS, Options, Settings, read_settings
 from sharded_tbe.module import TableBatchedEmbedding
 from sharded_tbe.shards import check_window_closed, drop_window
 from sharded_tbe.tables import Table
@@ -160,10 +160,14 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         self.tbe.step = step
 
     def update_hyper_parameters(self, values: Mapping[str, float]) -> None:
-        if unknown := values.keys() - {"lr"}:
-            raise ValueError(f"cannot change {', '.join(sorted(unknown))} after construction")
-        if "lr" in values:
-            self.set_learning_rate(values["lr"])
+        # As in FBGEMM, an optimizer ignores the hyperparameters of the others.
+        if unknown := values.keys() - {"lr", *HYPERPARAMETERS}:
+            raise ValueError(
+                f"unknown or unsupported hyperparameters: {', '.join(sorted(unknown))}"
+            )
+        optimizer: Any = self.tbe.optimizer
+        own = {name: value for name, value in values.items() if hasattr(optimizer, name)}
+        self.tbe.optimizer = dataclasses.replace(optimizer, **own)
 
     def reset_embedding_weight_momentum(
         self,

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ from torchrec.distributed.embedding import EmbeddingCollectionSharder, ShardedEm
 from torchrec.distributed.embeddingbag import (
     EmbeddingBagCollectionSharder,
     ShardedEmbeddingBagCollection,
+    _apply_mean_pooling,
 )
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingEnv2D, ShardingType
+from torchrec.modules.embedding_configs import PoolingType
+from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from sharded_tbe.distributed.kernel import Kernel, Site
 from sharded_tbe.distributed.lookups import Lookup, PooledLookup, SequenceLookup
+from sharded_tbe.distributed.means import MeanDivisor
 from sharded_tbe.distributed.settings import PLACEMENTS, Options, read_settings
 from sharded_tbe.module import TableBatchedEmbedding
 
@@ -27,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 DENSE = "dense"
 UNSUPPORTED_TABLE_FLAGS = ("use_virtual_table", "enable_embedding_update", "stash_weights")
-# Shardings that split rows, and the type that tells a kernel to leave a mean's division to TorchRec.
+# Shardings that split rows, and the type that makes a kernel leave the mean to TorchRec.
 ROW_SPLITS = {
     ShardingType.ROW_WISE.value: ShardingType.ROW_WISE,
     ShardingType.TABLE_ROW_WISE.value: ShardingType.TABLE_ROW_WISE,
@@ -145,6 +150,44 @@ class BagCollection(Collection, ShardedEmbeddingBagCollection):
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
             self._add_lookup(PooledLookup, name, sharding)
+
+    def _create_output_dist(self) -> None:
+        super()._create_output_dist()
+        self._has_mean_pooling_callback = False
+        self._plan_means()
+
+    def _update_output_dist(self) -> None:
+        super()._update_output_dist()
+        self._plan_means()
+
+    def _plan_means(self) -> None:
+        means = {
+            output: feature
+            for sharding_type, infos in self.sharding_type_to_sharding_infos.items()
+            for table in (info.embedding_config for info in infos)
+            if sharding_type in ROW_SPLITS and table.pooling == PoolingType.MEAN
+            for output, feature in zip(table.embedding_names, table.feature_names, strict=True)
+        }
+        outputs = self._embedding_names, self._embedding_dims, self._device
+        self._mean_divisor = MeanDivisor(means, *outputs) if means else None
+
+    def input_dist(self, ctx: Any, features: Any) -> Any:
+        if self._mean_divisor is not None:
+            ctx.divisor = self._mean_divisor(maybe_td_to_kjt(features))
+        return super().input_dist(ctx, features)
+
+    def output_dist(self, ctx: Any, output: Any) -> Any:
+        return self._divide(ctx, super().output_dist(ctx, output))
+
+    def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
+        return self._divide(ctx, super().compute_and_output_dist(ctx, input))
+
+    def _divide(self, ctx: Any, awaitable: Any) -> Any:
+        if self._mean_divisor is not None:
+            if ctx.divisor is None:  # managed collision exchanges its ids without `input_dist`
+                raise ValueError("mean pooling is not supported under managed collision")
+            awaitable.callbacks.append(partial(_apply_mean_pooling, divisor=ctx.divisor))
+        return awaitable
 
 
 class SequenceCollection(Collection, ShardedEmbeddingCollection):
