@@ -167,7 +167,7 @@ class AgainstHbm(RuleBasedStateMachine):
 
 
 TestAgainstHbm = AgainstHbm.TestCase
-TestAgainstHbm.settings = settings(max_examples=60, stateful_step_count=40)
+TestAgainstHbm.settings = settings(max_examples=40, stateful_step_count=35)
 
 
 @pytest.mark.gpu

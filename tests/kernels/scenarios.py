@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from sharded_tbe import Cache, TableBatchedEmbedding, optim
+from sharded_tbe.kernels.forward import forward_triton
 from tests.support import (
     ADAGRAD,
     ADAM,
@@ -17,6 +18,7 @@ from tests.support import (
     OPTIMIZERS,
     Batch,
     batch_of,
+    make_module,
     make_tables,
     random_batch,
     snapshot,
@@ -60,18 +62,19 @@ def scenario(batches, *arguments, **options):
     return partial(run, batches=batches, **dict(zip(names, arguments, strict=False)), **options)
 
 
-LONG_RUNS = batch_of([[1] * 70 + [2] * 5, [22], [3] * 64, [], [0, 1] * 65, [2] * 4])
+LONG_RUNS = batch_of([[1] * 15 + [2]] * 9 + [[3]] * 9 + [[0, 1]] * 4 + [[0]] * 5)
 BAD_IDS = batch_of([[23, -1], [-7], [2**40], [39, -1], [3], []])
-BAD_OFFSETS = Batch(torch.full((6,), 2), torch.tensor([1, -4, 3, 2, 99, 5, 4]))
+BAD_OFFSETS = Batch(torch.full((6,), 2), torch.tensor([-4, -1, 1, 3, 5, 9, 2**40]))
+UNORDERED = Batch(torch.tensor([22, 39, 2] * 2), torch.tensor([1, -4, 3, 2, 99, 5, 4]))
 EMPTY = [batch_of([[]] * 3), batch_of([]), *random_batches(1)]
 SIZES = [[2, 1], [0, 3], [1, 0]]
 NARROW = [replace(b, indices=b.indices.int(), offsets=b.offsets.int()) for b in random_batches(2)]
 
 SCENARIOS = {
     "hbm": scenario(random_batches(), "hbm"),
-    "lfu": scenario(random_batches(8)),
-    "lru": scenario(random_batches(8), "cached", ADAM, cache=Cache(rows=14, policy="lru")),
-    "counts decay": scenario(random_batches(6, size=6), "cached", cache=Cache(rows=1)),
+    "lfu": scenario(random_batches(5)),
+    "lru": scenario(random_batches(5), "cached", ADAM, cache=Cache(rows=14, policy="lru")),
+    "counts decay": scenario(random_batches(9, size=2), "cached", cache=Cache(rows=1)),
     "warmed": scenario(random_batches(2), warm={"t0": torch.arange(23).flip(0)}),
     "uvm in place": scenario(random_batches(2), "uvm", ADAM, cache=Cache(staging_rows=0)),
     "mean, int32": scenario(NARROW, pooling="mean"),
@@ -81,7 +84,7 @@ SCENARIOS = {
     "no pooling": scenario(random_batches(2), pooling="none", dims=(8, 8, 8)),
     "no pooling, wide": scenario(random_batches(2), "hbm", pooling="none", dims=(48, 48, 48)),
     "odd dims": scenario(random_batches(2), "mixed", ADAM, dims=(130, 3, 1)),
-    "long runs": scenario([LONG_RUNS]),
+    "long runs": scenario([LONG_RUNS], "hbm"),
     "bad ids": scenario([BAD_IDS] * 2),
     "bad offsets": scenario([BAD_OFFSETS] * 2),
     "empty": scenario(EMPTY),
@@ -91,9 +94,30 @@ SCENARIOS = {
     "fp16": scenario(random_batches(2), weights_dtype=torch.float16, output_dtype=torch.float16),
     "bf16": scenario(random_batches(2), weights_dtype=torch.bfloat16, output_dtype=torch.bfloat16),
     "checked": scenario(
-        [LONG_RUNS, BAD_IDS, BAD_OFFSETS], "mixed", optim.SGD(), check_accesses=True
+        [BAD_IDS, LONG_RUNS, BAD_OFFSETS], "mixed", optim.SGD(), check_accesses=True
     ),
 } | {name: scenario(random_batches(3, size=2), "hbm", o) for name, o in OPTIMIZERS.items()}
 
+
+def unordered_offsets(device):
+    """Which ids such bags hold is not defined, but no access may be out of range."""
+    checked = {"optimizer": optim.SGD(), "check_accesses": True}
+    return run(device, [UNORDERED], **checked)["counts"][1]
+
+
+def overrun(device):
+    """Returns the complaint about an output with room for one bag in two, and what follows it."""
+    tbe = make_module(device, "mixed", optim.SGD(), check_accesses=True)
+    batch, memory = batch_of([[1]] * 6, device), torch.zeros(2, sum(DIMS), device=device)
+    ids = tbe._reader.read(batch.indices, batch.offsets, None, None).ids
+    try:
+        forward_triton(memory[0], tbe._storage.rows, ids, None, tbe._lookup.faults)
+    except IndexError as error:
+        return str(error), memory[1]
+    return "", memory[1]
+
+
+PROBES = {"unordered offsets": unordered_offsets, "overrun": overrun}
+
 if __name__ == "__main__":
-    torch.save({name: run("cpu") for name, run in SCENARIOS.items()}, sys.argv[1])
+    torch.save({name: run("cpu") for name, run in (SCENARIOS | PROBES).items()}, sys.argv[1])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kernels.scenarios import SCENARIOS
+from tests.kernels.scenarios import PROBES, SCENARIOS
 from tests.support import assert_close
 
 TOLERANCES = {"fp16": 2e-3, "bf16": 2e-2}
@@ -27,18 +27,26 @@ def interpreted(tmp_path_factory):
     return torch.load(path)
 
 
-def assert_matches_twins(name, actual):
-    expected = SCENARIOS[name]("cpu")
+@pytest.fixture
+def kernels(request, device):
+    """Gives the result of a scenario or probe through the Triton kernels."""
+    if device == "cpu":
+        return request.getfixturevalue("interpreted").__getitem__
+    return lambda name: (SCENARIOS | PROBES)[name](device)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_kernels_match_their_twins(kernels, name):
+    actual, expected = kernels(name), SCENARIOS[name]("cpu")
     assert actual["counts"] == expected["counts"]
     assert_close(actual["values"], expected["values"], TOLERANCES.get(name, 2e-5))
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_interpreted_kernels(name, interpreted):
-    assert_matches_twins(name, interpreted[name])
+def test_unordered_offsets_are_reported_and_stay_in_range(kernels):
+    assert list(kernels("unordered offsets")) == ["t0", "t1", "t2"]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_compiled_kernels(name):
-    assert_matches_twins(name, SCENARIOS[name]("cuda"))
+def test_an_access_out_of_range_is_stopped_and_named(kernels):
+    message, beyond = kernels("overrun")
+    assert "kernel pool" in message and "of out," in message
+    assert not beyond.any()
