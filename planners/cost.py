@@ -1,5 +1,7 @@
 """The memory and time of one table's shards. Arrays have one entry a shard; times are in ms."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,11 +15,12 @@ from planners.spec import TableSpec, Training
 
 # What TableBatchedEmbedding allocates, in bytes. Tests hold these to the module itself.
 INDEX_BYTES = 4  # for each row of a host table
-SLOT_BYTES = 11  # for each slot, beside its row
+SLOT_BYTES = 8  # for each slot, beside its row and key; one of them only while victims are ranked
 STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
-ID_BYTES = 8 + 16  # for each id of a batch in flight: the id itself, and its prepared form
-CACHED_ID_BYTES = 16
-SORT_BYTES = 60  # for each id, while its batch is prepared
+# For each id, beside some copies of its key: in flight, as given, sorted and listed for moving;
+# and for a moment, while it is sorted.
+ID_BYTES, ID_KEYS = 8 + 16 + 12, 4
+SORT_BYTES, SORT_KEYS = 28, 2
 IDS_PER_PARTIAL_SUM = 64
 
 FRACTIONS: Array = np.concatenate([2.0 ** np.arange(-18, -8, 2), 2.0 ** np.arange(-8, 0.1, 0.5)])
@@ -31,6 +34,14 @@ def staging_slots(rows: Array) -> Array:
     return np.minimum(np.ceil(rows / STAGING_SHARE), MAX_STAGING)
 
 
+class Group:
+    """The most that tables which may share a module can cost each other."""
+
+    def __init__(self, tables: Sequence[TableSpec]) -> None:
+        self.widest = max(table.dim for table in tables)
+        self.key_bytes = 4 if sum(table.rows for table in tables) < 2**31 - 1 else 8
+
+
 class Demand:
     """A table's traffic in one step of all ranks."""
 
@@ -39,7 +50,8 @@ class Demand:
     ) -> None:
         self.table, self.training = table, training
         self.batch = training.batch_size * ranks
-        self.cache = CacheModel(self.batch, training.prefetch + 1, training.cache_policy)
+        seen = training.examples or math.inf
+        self.cache = CacheModel(self.batch, training.prefetch + 1, training.cache_policy, seen)
         if table.ids_per_bag is not None:
             self.ids = table.ids_per_bag * table.features
         else:
@@ -100,13 +112,13 @@ class Shards:
 
 
 def shards(
-    demand: Demand, layout: Layout, on_host: bool, hardware: Hardware, widest: int
+    demand: Demand, layout: Layout, on_host: bool, hardware: Hardware, group: Group
 ) -> Shards:
-    """Price a table's shards. `widest` is the largest dim that can share their module."""
+    """Price a table's shards."""
     table, training, costs = demand.table, demand.training, hardware.costs
     rows, dim = layout.rows(table.rows), table.dim // layout.columns
     trained = not table.frozen
-    state_bytes = 4 * dim * table.element_states
+    state_bytes = 4 * dim * table.element_states * trained
     row_bytes = dim * table.weight_bytes + state_bytes
     examples = training.batch_size if layout.replicated else demand.batch
     share = rows / table.rows
@@ -116,12 +128,14 @@ def shards(
     output = 4.0 * dim * (np.full_like(rows, bags) if table.pooled else ids)
     exchanged = hardware.ranks > 1 and not layout.replicated
 
-    batches = (training.prefetch + 1) * (ids * (ID_BYTES + on_host * CACHED_ID_BYTES) + 8 * bags)
-    batches += ids * (SORT_BYTES + 4 * widest / IDS_PER_PARTIAL_SUM) + 2 * output
+    key = group.key_bytes
+    batches = (training.prefetch + 1) * (ids * (ID_BYTES + ID_KEYS * key) + 8 * bags) + 2 * output
+    partial_sum = 4 * 2 ** math.ceil(math.log2(group.widest)) / IDS_PER_PARTIAL_SUM
+    batches += ids * (SORT_BYTES + SORT_KEYS * key + partial_sum)
     if training.accumulate > 1 and trained:  # the window's sums, twice over while they merge
         held = distinct(demand.popularity, examples * training.accumulate)
-        batches += 2 * held * share * (4 * widest + 8)
-    state = rows * (4 * table.row_states + (not on_host) * state_bytes)
+        batches += (2 * held * share + used) * (4 * group.widest + SORT_BYTES)
+    state = rows * (4 * table.row_states * trained + (not on_host) * state_bytes)
 
     lookup = ids * (costs.id_ns + on_host * costs.cached_id_ns)
     lookup += ids * dim * (table.weight_bytes + 4 * trained) / costs.gather_gb_s
@@ -140,7 +154,9 @@ def shards(
     else:
         exchange = (8 * ids + 4 * bags + 2 * output) * (near + far) / world
 
-    touch_ms = (costs.host_row_ns * (1 + table.element_states) + row_bytes / costs.host_gb_s) / 1e6
+    touch_ms = (
+        costs.host_row_ns * (1 + table.element_states * trained) + row_bytes / costs.host_gb_s
+    ) / 1e6
     return Shards(
         demand,
         layout,
@@ -153,7 +169,7 @@ def shards(
         host=rows * row_bytes * on_host,
         lookup_ms=lookup / 1e6,
         exchange_ms=exchange / 1e6,
-        slot_bytes=row_bytes + SLOT_BYTES,
+        slot_bytes=dim * (table.weight_bytes + 4 * table.element_states) + key + SLOT_BYTES,
         miss_ms=(1 + trained) * touch_ms,
         no_slot_ms=2 * touch_ms,
     )

@@ -4,6 +4,7 @@ Rows are grouped by their rate of use on one grid that all tables share. So a ta
 is a vector of row counts, tables that share a cache add up, and a row shard is a fraction.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -15,9 +16,11 @@ Array = NDArray[np.float64]
 
 STEPS = 4  # grid points in each doubling
 RATES: Array = 2.0 ** (np.arange(-44 * STEPS, 8 * STEPS + 1) / STEPS)  # uses an example
-LFU_WINDOW = 80  # ids for each slot that the cache's halving use counts remember, in effect
+# The cache counts the batches that use a row, and halves the counts after this many ids a slot
+# and this many batches. In effect a count spans a little more than one such period.
+IDS_PER_HALVING, BATCHES_PER_HALVING, PERIODS = 64, 8, 1.25
 _SHIFTS = 56 * STEPS  # windows of up to 2**56 examples
-_COUNTS = np.unique(np.round(2.0 ** np.arange(0, 9, 0.5)))
+_COUNTS = np.unique(np.round(2.0 ** np.arange(0, 6.1, 0.5)))
 
 
 def spread(rates: Array, rows: Array) -> Array:
@@ -44,7 +47,7 @@ def distinct(popularity: Array, examples: float) -> float:
 
 @dataclass(frozen=True)
 class CacheModel:
-    """The steady state of a cache under independent examples.
+    """A cache after some number of independent examples; by default, its steady state.
 
     The rows of the batches in flight are always resident. The other slots hold the rows whose
     use count reaches a threshold (LFU), or those used within some time (LRU). Either way the
@@ -54,17 +57,27 @@ class CacheModel:
     batch: int  # examples that one step brings to the cache
     in_flight: int
     policy: str
+    examples: float = math.inf  # that the cache has seen
 
     def residency(self, popularity: Array, ids: float, slots: ArrayLike) -> Array:
-        """[sizes, rates]: the chance that a row is resident, at each cache size in `slots`."""
+        """[sizes, rates]: the chance that a row is resident, at each cache size in `slots`.
+
+        `ids` is the ids an example of the cache's whole module.
+        """
         sizes = np.atleast_1d(np.asarray(slots, dtype=float))
         recent = -np.expm1(-RATES * self.batch * self.in_flight)
         if self.policy == "lfu":
-            window = np.maximum(LFU_WINDOW * sizes / max(ids, 1e-9), 1)
+            period = IDS_PER_HALVING * sizes / max(ids, 1e-9)
+            window = PERIODS * np.maximum(period, BATCHES_PER_HALVING * self.batch)
+            window = np.minimum(window, self.examples)
             shift = np.minimum(np.round(np.log2(window) * STEPS).astype(int), _SHIFTS)
-            kept = _counted()[shift]
+            counted = -np.expm1(-RATES * self.batch) / self.batch  # once a batch at most
+            column = np.round(STEPS * np.log2(counted / RATES[0])).astype(int).clip(0)
+            kept = _counted()[shift][:, :, column]
         else:
             kept = np.broadcast_to(_used_within(), (len(sizes), *_used_within().shape))
+        if self.examples < math.inf:  # a row that never came cannot be there
+            kept = np.minimum(kept, -np.expm1(-RATES * self.examples))
         # Levels run from none kept to all kept. Find the two between which each size falls.
         pinned = popularity * recent
         filled = pinned.sum() + kept @ (popularity - pinned)

@@ -95,12 +95,11 @@ def make_plan(
     """The plan with the fastest slowest rank that keeps the budgets, or raise `DoesNotFitError`."""
     problem = Problem(tables, hardware, training, profile, constraints)
     search = Search(problem)
-    choices = search.best(problem.hardware)
-    if choices is None:
+    found = search.best(problem.hardware)
+    if found is None:
         raise shortfall(search)
-    ranks, misses = problem.estimate(choices)
     tables = {}
-    for choice, missed, pin in zip(choices, misses, problem.pins, strict=True):
+    for choice, missed, pin in zip(found.choices, found.misses, problem.pins, strict=True):
         demand, layout = choice.shards.demand, choice.shards.layout
         tables[demand.table.name] = TablePlan(
             demand.table,
@@ -114,7 +113,7 @@ def make_plan(
             missed,
             _placement_reason(choice, missed, pin) + _sharding_reason(problem, choice, pin),
         )
-    return Plan(tables, tuple(ranks), problem.hardware, problem.training)
+    return Plan(tables, tuple(found.ranks), problem.hardware, problem.training)
 
 
 def _placement_reason(choice: Choice, misses: float, pin: Constraint) -> str:

@@ -1,12 +1,13 @@
 """A planning problem, and what the cost model predicts for one answer to it."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from planners.cost import Demand, Shards, cache_slots, shards, staging_slots
+from planners.cost import Demand, Group, Shards, cache_slots, shards, staging_slots
 from planners.hardware import Hardware
 from planners.layouts import layouts
 from planners.misses import RATES, Array
@@ -51,6 +52,10 @@ class RankEstimate:
         return tables + self.batch_bytes + self.dense_bytes
 
 
+def step_ms(lookup: Array | float, transfer: Array | float, overlap: float) -> Array:
+    return lookup + transfer - overlap * np.minimum(lookup, transfer)
+
+
 class Problem:
     """Tables with their traffic and pins, and the shards that each can become."""
 
@@ -81,10 +86,11 @@ class Problem:
         self.profile = profile
         self.pins = [self.constraints.get(name, Constraint()) for name in names]
         self.demands = [Demand(t, sampled.get(t.name), training, hardware.ranks) for t in tables]
-        widest = {t.group: t.dim for t in sorted(tables, key=lambda t: t.dim)}
+        by_group = itertools.groupby(sorted(tables, key=lambda t: t.group), lambda t: t.group)
+        groups = {name: Group(list(members)) for name, members in by_group}
         self.menu = [
             [
-                shards(demand, layout, on_host, hardware, widest[demand.table.group])
+                shards(demand, layout, on_host, hardware, groups[demand.table.group])
                 for layout in layouts(demand.table, pin, hardware)
                 for on_host in sorted({p != "hbm" for p in pin.placements})
                 if not (on_host and layout.replicated)
@@ -119,7 +125,7 @@ class Problem:
             hosted = {i: choices[i] for i in members if choices[i].shards.on_host}
             if not hosted:
                 continue
-            size, slot_bytes, residency, unslotted = self._caches(list(hosted.values()))
+            size, slot_bytes, residency, unslotted = self._caches([choices[i] for i in members])
             slots += size
             cache += size * slot_bytes
             lookup += (size > 0) * costs.cache_ms + size * costs.slot_ns / 1e6
@@ -129,7 +135,7 @@ class Problem:
                 np.add.at(misses, ranks, missed)
                 np.add.at(transfer, ranks, missed * (s.miss_ms + unslotted[ranks] * s.no_slot_ms))
                 table_misses[i] = float(missed.sum()) / s.layout.columns
-        step = exchange + lookup + transfer - self.overlap * np.minimum(lookup, transfer)
+        step = exchange + step_ms(lookup, transfer, self.overlap)
         dense = np.full(world, self.training.dense_bytes)
         sizes = np.array([weights, state, cache, batches + self.received, dense, host, slots])
         rest = np.array([misses, lookup, transfer, exchange, step])
@@ -143,12 +149,14 @@ class Problem:
         popularity, residency = np.zeros((2, world, len(RATES)))
         for choice in choices:
             s, ranks = choice.shards, list(choice.ranks)
+            np.add.at(ids, ranks, s.share * s.demand.ids)
+            if not s.on_host:
+                continue
             if choice.cache_fraction is None:
                 np.add.at(staged, ranks, s.rows)
             else:
                 np.add.at(slots, ranks, cache_slots(choice.cache_fraction, s.rows))
             np.maximum.at(slot_bytes, ranks, s.slot_bytes)
-            np.add.at(ids, ranks, s.share * s.demand.ids)
             np.add.at(popularity, ranks, np.outer(s.share, s.demand.popularity))
         slots += staging_slots(staged)
         for rank in np.flatnonzero(slots):

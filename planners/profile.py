@@ -38,6 +38,8 @@ class Profile(Spec):
 
     version: Literal[1] = 1
     examples: int = Field(ge=1)
+    population: int | None = Field(None, ge=1)
+    """The examples in the data that was sampled, if known."""
     tables: dict[str, TableProfile]
 
     @classmethod

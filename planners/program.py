@@ -15,7 +15,7 @@ from planners.problem import Problem
 
 MEAN_WEIGHT = 0.01  # of the mean rank's time, so that faster ranks use their spare HBM too
 MARGIN = 1e-5  # of each budget, for the solver's tolerance
-LIMITS = {"mip_rel_gap": 0.002, "node_limit": 200}  # not a time limit: plans must repeat
+LIMITS = {"mip_rel_gap": 0.005, "node_limit": 100}  # not a time limit: plans must repeat
 
 
 def solve(

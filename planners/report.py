@@ -90,8 +90,8 @@ def budget_sweep(plan: Plan, problem: Problem) -> dict[int, float]:
     top = min(everything, given.hbm) if everything < given.hbm / 2 else given.hbm
     steps = {int(top): plan.step_ms}
     for budget in np.geomspace(top / 6, max(everything, top), 9).astype(int).tolist():
-        if choices := search.best(given.model_copy(update={"hbm": budget})):
-            steps.setdefault(budget, search.step_ms(choices))
+        if found := search.best(given.model_copy(update={"hbm": budget})):
+            steps.setdefault(budget, found.step_ms)
     budgets = sorted(steps)  # a plan for one budget also fits every larger one
     return dict(
         zip(budgets, np.minimum.accumulate([steps[b] for b in budgets]).tolist(), strict=True)

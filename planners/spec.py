@@ -66,6 +66,8 @@ class Training(Spec):
     accumulate: int = Field(1, ge=1)
     """Batches whose gradients make one update."""
     cache_policy: Literal["lfu", "lru"] = "lfu"
+    examples: int | None = Field(None, ge=1)
+    """Examples that the caches will have seen, over all ranks. Unset: they are fully warm."""
     dense_bytes: ByteSize = ByteSize(0)
     """HBM on each rank for the dense model, its optimizer and its activations."""
 

@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from sharded_tbe.bench import figure, readers, serving
+from sharded_tbe.bench import figure, plan_commands, readers, serving
 from sharded_tbe.bench.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
 from sharded_tbe.tables import Policy, Pooling
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("figure")(figure.main)
+app.command("calibrate")(plan_commands.calibrate)
+app.command("planner")(plan_commands.planner)
+app.command("plans")(plan_commands.plans)
 app.command("readers")(readers.main)
 app.command("serving")(serving.main)
 

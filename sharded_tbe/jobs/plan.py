@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from planners import (
 from planners.collective import on_first_rank
 from planners.spec import check_names
 from sharded_tbe.jobs.config import Job
-from sharded_tbe.jobs.data import Dataset
+from sharded_tbe.jobs.data import Batch, Dataset
 from sharded_tbe.jobs.models import build_model
 from sharded_tbe.jobs.plan_config import PlannedTable
 
@@ -105,6 +104,7 @@ def _plan(
             "prefetch": job.train.prefetch,
             "accumulate": job.train.accumulate,
             "cache_policy": job.embeddings.cache_policy,
+            "examples": profile and profile.population and profile.population * job.train.epochs,
             "dense_bytes": _dense_bytes(job, batch_size) if dense is None else dense,
         }
     )
@@ -161,18 +161,18 @@ def _profile(job: Job) -> Profile | None:
     if not config.sample_batches:
         return None
 
-    def by_table(batch: Any) -> tuple[int, dict[str, torch.Tensor]]:
+    def by_table(batch: Batch) -> tuple[int, dict[str, torch.Tensor]]:
         counts = batch.lengths.view(len(job.features), -1).sum(1).tolist()
         ids = dict(zip(job.features, batch.indices.split(counts), strict=True))
         return batch.rows, {
             n: torch.cat([ids[f] for f in t.features]) for n, t in job.tables.items()
         }
 
-    with contextlib.closing(Dataset(job.data, job.feature_rows).batches("train")) as batches:
-        sample: Iterator[Any] = itertools.islice(batches, config.sample_batches)
-        return Profile.from_batches(
-            {n: t.rows for n, t in job.tables.items()}, map(by_table, sample)
-        )
+    dataset, rows = Dataset(job.data, job.feature_rows), {n: t.rows for n, t in job.tables.items()}
+    with contextlib.closing(dataset.batches("train")) as batches:
+        sample = itertools.islice(batches, config.sample_batches)
+        profile = Profile.from_batches(rows, map(by_table, sample))
+    return profile.model_copy(update={"population": dataset.rows("train")})
 
 
 def _dense_bytes(job: Job, batch_size: int) -> int:

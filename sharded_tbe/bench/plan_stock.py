@@ -1,0 +1,63 @@
+"""What TorchRec's planner makes of a workload on one GPU, as a plan for our module."""
+
+import torch
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.planner.proposers import DynamicProgrammingProposer
+from torchrec.distributed.planner.stats import NoopEmbeddingStats
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.distributed.planner.types import PlannerError
+from torchrec.optim import RowWiseAdagrad
+from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
+
+from planners import Constraint, Plan, Profile, make_plan
+from planners.torchrec import KERNELS
+from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.tables import DEFAULT_CACHE_FRACTION
+
+_PLENTY = 2**50
+
+
+def stock_plan(workload: Workload, ours: Plan, profile: Profile, dynamic: bool) -> Plan | None:
+    """The stock planner's plan for the budget of `ours`, or None if it finds none.
+
+    It is told the ids a bag and may use the whole budget. It does not know our module's memory,
+    so while its plan would overrun the budget there, it plans again with that much less.
+    """
+    tables, budget = [table.table for table in ours.tables.values()], ours.hardware.hbm
+    configs = [
+        EmbeddingBagConfig(name=t.name, num_embeddings=t.rows, embedding_dim=t.dim) for t in tables
+    ]
+    model = EmbeddingBagCollection(configs, device=torch.device("meta"))
+    apply_optimizer_in_backward(RowWiseAdagrad, model.parameters(), {"lr": 0.01})
+    constraints = {
+        table.name: ParameterConstraints(["table_wise"], pooling_factors=[feature.ids_per_bag])
+        for table, feature in zip(tables, workload.features, strict=True)
+    }
+    placements = {kernel: placement for placement, kernel in KERNELS.items()}
+    roomy, allowed = ours.hardware.model_copy(update={"hbm": _PLENTY}), int(budget)
+    while allowed > 0:
+        planner = EmbeddingShardingPlanner(
+            topology=Topology(1, "cuda", hbm_cap=allowed, ddr_cap=min(roomy.host, 2**37)),
+            batch_size=workload.batch_size,
+            constraints=constraints,
+            storage_reservation=FixedPercentageStorageReservation(0),
+            proposer=DynamicProgrammingProposer() if dynamic else None,
+            stats=NoopEmbeddingStats(),
+        )
+        try:
+            chosen = planner.plan(model, [EmbeddingBagCollectionSharder()]).plan[""]
+        except PlannerError:
+            break
+        pins = {}
+        for name, sharding in chosen.items():
+            placement = placements[sharding.compute_kernel]
+            fraction = DEFAULT_CACHE_FRACTION if placement == "cached" else None
+            pins[name] = Constraint(placement=placement, cache_fraction=fraction)
+        plan = make_plan(tables, roomy, ours.training, profile=profile, constraints=pins)
+        over = plan.ranks[0].hbm_bytes - budget
+        if over <= 0:
+            return plan
+        allowed -= max(over, budget // 20)
+    return None

@@ -1,0 +1,97 @@
+"""Run a one-rank plan of a workload on our module, and measure what the planner predicts."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from planners import Plan, Profile, TableSpec
+from sharded_tbe import Table, TableBatchedEmbedding, optim
+from sharded_tbe.bench.batches import draw, output_gradient
+from sharded_tbe.bench.sides import LEARNING_RATE, Ours
+from sharded_tbe.bench.timing import Settings, Time, clock, release
+from sharded_tbe.bench.workloads import Workload
+
+_CHUNK = 50  # batches drawn at a time
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Misses and write-backs are rows a step."""
+
+    step_ms: float
+    peak_hbm_bytes: int | None
+    misses: float
+    write_backs: float
+    output: torch.Tensor  # of the third step from zero weights, which no plan may change
+
+
+def table_specs(workload: Workload, stated: bool) -> list[TableSpec]:
+    """The workload's tables; their ids are `stated`, or left to a profile."""
+    return [
+        TableSpec(
+            name=f"t{t}",
+            rows=feature.rows,
+            dim=feature.dim,
+            ids_per_bag=feature.ids_per_bag if stated else None,
+            skew=workload.skew if stated else None,
+            row_states=1,
+        )
+        for t, feature in enumerate(workload.features)
+    ]
+
+
+def sample(workload: Workload, device: torch.device, batches: int) -> Profile:
+    """A profile of batches that no trial sees."""
+    rows = {table.name: table.rows for table in table_specs(workload, False)}
+    drawn = itertools.islice(draw(workload, device, seed=1), batches)
+    ids = ([part.cpu() for part in batch.split(workload)] for batch in drawn)
+    return Profile.from_batches(
+        rows, ((workload.batch_size, dict(zip(rows, parts, strict=True))) for parts in ids)
+    )
+
+
+class _Planned(Ours):
+    def __init__(self, workload: Workload, plan: Plan, device: torch.device) -> None:
+        self.plan = plan
+        super().__init__(replace(workload, placement="cached"), device)  # so that it prefetches
+
+    def build(self) -> TableBatchedEmbedding:
+        tables = [
+            Table(name, t.table.rows, t.table.dim, t.placement, t.cache_fraction, init=torch.zero_)
+            for name, t in self.plan.tables.items()
+        ]
+        return TableBatchedEmbedding(
+            tables, optim.RowwiseAdagrad(LEARNING_RATE), device=self.device
+        )
+
+
+def trial(workload: Workload, plan: Plan, warmup: int, settings: Settings) -> Trial:
+    """Time `plan` on fresh batches, with prefetch, after `warmup` steps."""
+    release()
+    device = settings.device
+    stream, side = draw(workload, device), _Planned(workload, plan, device)
+
+    def fresh(count: int) -> Sequence:
+        return list(itertools.islice(stream, count))
+
+    def timed(count: int) -> tuple[float, float]:
+        batches = fresh(count)
+        with side.meter.turn():
+            return clock(partial(side.train, batches, gradient), count, device)
+
+    first = fresh(3)
+    gradient = output_gradient(workload, first[0])
+    with side.meter.turn():
+        output = side.train(first, gradient).cpu()
+    for done in range(0, warmup, _CHUNK):
+        timed(min(_CHUNK, warmup - done))
+    side.module.reset_cache_stats()
+    time = Time.of([timed(settings.steps) for _ in range(settings.rounds)])
+    stats, steps = side.module.cache_stats(), settings.steps * settings.rounds
+    # A training loop would also hold the gradient and two batches, which were drawn off the meter.
+    inputs = gradient.nbytes + 2 * (first[0].indices.nbytes + first[0].offsets.nbytes)
+    peak = side.meter.peak and side.meter.peak + inputs
+    return Trial(time.median, peak, stats.unique_misses / steps, stats.write_backs / steps, output)
