@@ -2,8 +2,8 @@
 #   sharded-tbe plan configs/mlperf_dcnv2.yaml planner.device=cuda planner.hbm=72GiB planner.host=200GiB
 #   torchrun --nproc-per-node 8 -m sharded_tbe train configs/mlperf_dcnv2.yaml
 # The data is generated, in MLPerf's shape. For real data, replace the whole `data` section with
-#   data: {format: parquet, path: DIR, ids: modulo, batch_size: 65536, dense: [I1, ..., I13]}
-# over files whose columns C1 to C26 are lists of ids.
+#   data: {format: npy, path: DIR, batch_size: 65536}
+# where DIR holds MLPerf's day_N_dense.npy, day_N_labels.npy and day_N_sparse_multi_hot.npz.
 output_dir: runs/mlperf_dcnv2
 
 data:

@@ -5,7 +5,7 @@ output_dir: runs/quickstart
 data:
   format: synthetic
   batch_size: 512
-  synthetic: {rows: 200000, dense: 4, skew: 1.05}
+  synthetic: {rows: 120000, dense: 4, skew: 1.05}
   features:
     history: {ids_per_bag: 8}
     session: {skew: 0}            # uniform ids: no cache would help

@@ -79,5 +79,11 @@ def join_ranks(device: torch.device, distributed: bool) -> Iterator[Ranks]:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    yield Ranks(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
-    dist.destroy_process_group()  # not after an error, when it could wait for the others
+    ranks = Ranks(device, dist.get_rank(), dist.get_world_size(), dist.new_group(backend="gloo"))
+    try:
+        yield ranks
+    except BaseException:
+        if ranks.size == 1:  # with others, it could wait for a collective that they never join
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
