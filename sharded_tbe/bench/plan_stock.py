@@ -1,5 +1,7 @@
 """What TorchRec's planner makes of a workload on one GPU, as a plan for our module."""
 
+import logging
+
 import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
@@ -22,7 +24,8 @@ _PLENTY = 2**50
 def stock_plan(workload: Workload, ours: Plan, profile: Profile, dynamic: bool) -> Plan | None:
     """The stock planner's plan for the budget of `ours`, or None if it finds none.
 
-    It is told the ids a bag and may use the whole budget. It does not know our module's memory,
+    It is told the ids a bag, and otherwise has its defaults, which reserve 15% of the budget;
+    if `dynamic`, it has its best proposer and no reserve. It does not know our module's memory,
     so while its plan would overrun the budget there, it plans again with that much less.
     """
     tables, budget = [table.table for table in ours.tables.values()], ours.hardware.hbm
@@ -36,13 +39,14 @@ def stock_plan(workload: Workload, ours: Plan, profile: Profile, dynamic: bool) 
         for table, feature in zip(tables, workload.features, strict=True)
     }
     placements = {kernel: placement for placement, kernel in KERNELS.items()}
+    logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
     roomy, allowed = ours.hardware.model_copy(update={"hbm": _PLENTY}), int(budget)
     while allowed > 0:
         planner = EmbeddingShardingPlanner(
             topology=Topology(1, "cuda", hbm_cap=allowed, ddr_cap=min(roomy.host, 2**37)),
             batch_size=workload.batch_size,
             constraints=constraints,
-            storage_reservation=FixedPercentageStorageReservation(0),
+            storage_reservation=FixedPercentageStorageReservation(0) if dynamic else None,
             proposer=DynamicProgrammingProposer() if dynamic else None,
             stats=NoopEmbeddingStats(),
         )

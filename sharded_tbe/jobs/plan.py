@@ -31,13 +31,15 @@ _DENSE_STATES = {"sgd": 1, "adagrad": 1, "adam": 2, "adamw": 2}  # SGD's is its 
 _PROBE_ROWS = 16
 
 
-def plan_job(job: Job, world_size: int, device: torch.device) -> Plan:
+def plan_job(
+    job: Job, world_size: int, device: torch.device, dataset: Dataset | None = None
+) -> Plan:
     """The plan for training on these ranks. In a process group, call it on every rank."""
 
     def work() -> Plan:
         hardware = _hardware(job, ranks=world_size, device=device.type)
         pins = _constraints(job, hardware, saved=True)
-        return _plan(job, hardware, _profile(job), pins)
+        return _plan(job, hardware, _profile(job, dataset), pins)
 
     return on_first_rank(work)
 
@@ -154,7 +156,7 @@ def _stated(pin: Constraint | None) -> dict[str, Any]:
     return pin.model_dump(include=fields, exclude_defaults=True) if pin else {}
 
 
-def _profile(job: Job) -> Profile | None:
+def _profile(job: Job, dataset: Dataset | None = None) -> Profile | None:
     config = job.planner
     if config.profile:
         return Profile.load(config.profile)
@@ -168,7 +170,8 @@ def _profile(job: Job) -> Profile | None:
             n: torch.cat([ids[f] for f in t.features]) for n, t in job.tables.items()
         }
 
-    dataset, rows = Dataset(job.data, job.feature_rows), {n: t.rows for n, t in job.tables.items()}
+    dataset = dataset or Dataset(job.data, job.feature_rows)
+    rows = {name: table.rows for name, table in job.tables.items()}
     with contextlib.closing(dataset.batches("train")) as batches:
         sample = itertools.islice(batches, config.sample_batches)
         profile = Profile.from_batches(rows, map(by_table, sample))
