@@ -163,7 +163,7 @@ def _measure(
 
 
 def _show(results: list[dict[str, Any]], settings: dict[str, Any], place: str | None) -> None:
-    columns = ("placement", "ms", "bare FBGEMM ms", "ratio", "M samples/s", "M ids/s", "misses")
+    columns = ("placement", "ms", "FBGEMM ms", "ratio", "samples/s", "M ids/s", "misses")
     table = Table(*columns, title=", ".join(f"{key} {value}" for key, value in settings.items()))
     for result in results:
         cache = result["cache"]
@@ -171,8 +171,8 @@ def _show(results: list[dict[str, Any]], settings: dict[str, Any], place: str | 
             place or result["placement"],
             *(f"{result['ms'][side]['median']:.3f}" for side in ("ours", "fbgemm")),
             f"{result['ratio']:.2f}",
-            f"{result['samples_per_second'] / 1e6:,.2f}",
-            f"{result['ids_per_second'] / 1e6:,.0f}",
+            f"{result['samples_per_second']:,.0f}",
+            f"{result['ids_per_second'] / 1e6:,.1f}",
             f"{cache['unique_misses'] / cache['unique_ids']:.1%}" if cache["calls"] else "",
         )
     Console().print(table)

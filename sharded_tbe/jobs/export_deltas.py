@@ -26,7 +26,7 @@ def outline(job: Job, version: Version, parent: Version | None = None) -> Manife
         version=version,
         parent=parent,
         precision=job.export.precision,
-        features=job.features,
+        features=list(job.features.items()),
         tables=tables,
     )
 

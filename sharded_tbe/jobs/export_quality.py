@@ -1,7 +1,6 @@
 """What an export costs in accuracy, measured without holding any table whole."""
 
 import contextlib
-from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +20,7 @@ class HeldOut:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._batches: list[Batch] = []
-        used, rows = defaultdict(lambda: [torch.arange(0)]), 0
+        used, rows = {name: [torch.arange(0)] for name in job.tables}, 0
         if job.export.eval_rows:
             with contextlib.closing(Dataset(job.data, job.feature_rows).batches("eval")) as batches:
                 while rows < job.export.eval_rows and (batch := next(batches, None)):
@@ -36,18 +35,18 @@ class HeldOut:
 
     def take(self, table: str, ids: Tensor, rows: Tensor) -> None:
         """Keep those of a part's `rows` that the batches use. `ids` ascend."""
-        wanted = self._ids[table]
-        low, high = torch.searchsorted(wanted, torch.stack([ids[0], ids[-1] + 1])).tolist()
-        positions = torch.searchsorted(ids, wanted[low:high])
-        found = ids[positions] == wanted[low:high]
-        self._rows[table][low:high][found] = rows[positions[found]].float()
+        ours, theirs = self._match(table, ids)
+        self._rows[table][ours] = rows[theirs].float()
 
     def read(self, export: Snapshot) -> None:
         """Replace every row with what a lookup in `export` gives."""
+        precision = export.manifest.precision
         for name, table in export.tables.items():
             self._rows[name].zero_()
             for ids, packed in export.parts(name) if self._batches else ():
-                self.take(name, ids, dequantize(packed, table.dim, export.manifest.precision))
+                ours, theirs = self._match(name, ids)
+                if len(ours):
+                    self._rows[name][ours] = dequantize(packed[theirs], table.dim, precision)
 
     @torch.no_grad()
     def score(self, model: nn.Module) -> dict[str, float | None]:
@@ -62,3 +61,11 @@ class HeldOut:
                 )
             metrics.update(model(batch.dense, torch.cat(pooled, 1)).reshape(-1), batch.labels)
         return metrics.compute()
+
+    def _match(self, table: str, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions, among our ids and among `ids`, of those that are in both."""
+        wanted = self._ids[table]
+        low, high = torch.searchsorted(wanted, torch.stack([ids[0], ids[-1] + 1])).tolist()
+        positions = torch.searchsorted(ids, wanted[low:high])
+        found = ids[positions] == wanted[low:high]
+        return torch.arange(low, high)[found], positions[found]

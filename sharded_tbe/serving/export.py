@@ -49,7 +49,10 @@ def export_tables(
         check_choice(f"table {name!r}: pooling", mode, TablePooling)
         tables.append(StoredTable(name=name, rows=shape.rows, dim=shape.dim, pooling=mode))
     outline = Manifest(
-        version=Version.start(step), precision=precision, features=dict(features), tables=tables
+        version=Version.start(step),
+        precision=precision,
+        features=list(features.items()),
+        tables=tables,
     )
     chunks = [_chunks(table, weights[table.name], keep.get(table.name)) for table in tables]
     return files.write(Path(path), outline, chunks, dense or {}).path

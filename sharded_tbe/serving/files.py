@@ -78,14 +78,14 @@ class Manifest(BaseModel):
     version: Version
     parent: Version | None = None
     precision: Precision
-    features: dict[str, str]
+    features: list[tuple[str, str]]  # with their tables; JSON tools may reorder a mapping
     tables: list[StoredTable] = Field(min_length=1)
     dense_crc32: int = 0
 
     @model_validator(mode="after")
     def _features_have_tables(self) -> Self:
         names = {table.name for table in self.tables}
-        for feature, table in self.features.items():
+        for feature, table in self.features:
             if table not in names:
                 raise ValueError(f"feature {feature!r} looks up {table!r}, which is not a table")
         return self
@@ -112,6 +112,7 @@ class Snapshot:
             key = ".".join(map(str, first["loc"]))
             raise ValueError(f"{file} is damaged: {key or 'top level'}: {first['msg']}") from None
         self.tables = {table.name: table for table in self.manifest.tables}
+        self.features = dict(self.manifest.features)
 
     @classmethod
     def of_export(cls, path: str | os.PathLike[str]) -> Self:
@@ -142,6 +143,35 @@ class Snapshot:
     def ids(self, name: str) -> Tensor:
         """The ids of all the rows that are stored for a table."""
         return torch.cat([torch.arange(0), *(ids for ids, _ in self.parts(name))])
+
+    def check_follows(
+        self, version: Version, precision: Precision, tables: Iterable[StoredTable]
+    ) -> None:
+        """Raise unless this is the next delta for a lookup that serves these."""
+        manifest = self.manifest
+        if manifest.parent is None:
+            raise ValueError(f"{self.path} is an export, not a delta")
+        if manifest.version.model != version.model:
+            raise ValueError(
+                f"{self.path} is for another model: {manifest.version.model}, and this is "
+                f"{version.model}"
+            )
+        if manifest.parent.id != version.id:
+            raise ValueError(
+                f"{self.path} is out of order: it follows {manifest.parent}, and this lookup is "
+                f"at {version}"
+            )
+        if manifest.precision != precision:
+            raise ValueError(
+                f"{self.path} holds {manifest.precision} rows, and the export {precision}; "
+                "train and export with the same export.precision"
+            )
+        for table in tables:
+            other = self.tables.get(table.name)
+            if other is None or (other.rows, other.dim) != (table.rows, table.dim):
+                raise ValueError(
+                    f"{self.path} has no table {table.name!r} of {table.rows:,} x {table.dim}"
+                )
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.path.iterdir())

@@ -55,9 +55,9 @@ class Lookup(nn.Module):
         export = Snapshot.of_export(path)
         manifest = export.manifest
         self.device = _choose_device(device)
-        self.features = list(manifest.features if features is None else features)
+        self.features = list(export.features if features is None else features)
         check_count("the number of features", len(self.features), 1, 2**20)
-        check_names("features", self.features, manifest.features)
+        check_names("features", self.features, export.features)
         placements = _choose_placements(placement, export)
         check_choice("bounds_check", bounds_check, BoundsCheck)
         check_count("stats_interval", stats_interval, 1, 2**62)
@@ -68,7 +68,7 @@ class Lookup(nn.Module):
         if output_dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise ValueError(f"output_dtype must be float32, float16 or bfloat16: {output_dtype}")
 
-        tables = [export.tables[manifest.features[name]] for name in self.features]
+        tables = [export.tables[export.features[name]] for name in self.features]
         self.feature_dims = [table.dim for table in tables]
         if pooling == "none" and len(set(self.feature_dims)) > 1:
             dims = ", ".join(f"{table.name!r} has {table.dim}" for table in tables)
@@ -78,7 +78,7 @@ class Lookup(nn.Module):
         table_map = [numbers[table.name] for table in tables]
         modes = [pooling or table.pooling for table in tables]
         self._pooling: Pooling = modes[0] if len(set(modes)) == 1 else "sum"
-        self._version, self._precision = manifest.version, manifest.precision
+        self._served, self._precision = manifest.version, manifest.precision
         self._bounds_check, self._output_dtype = bounds_check, output_dtype
         self._lay_out_output([mode != self._pooling for mode in modes])
         # A table without rows has a row 0 of zeros for its bad ids.
@@ -118,7 +118,7 @@ class Lookup(nn.Module):
     @property
     def step(self) -> int:
         """The training step of the weights that lookups now see."""
-        return self._version.step
+        return self._served.step
 
     def forward(
         self, indices: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -180,7 +180,7 @@ class Lookup(nn.Module):
     def apply_delta(self, path: str | os.PathLike[str]) -> None:
         """Apply the delta that follows this version. A lookup sees all of it or none of it."""
         delta = Snapshot(path)
-        self._check_follows(delta)
+        delta.check_follows(self._served, self._precision, self._tables)
         dense, updates = delta.dense(), []
         for number, table in enumerate(self._tables):
             for ids, packed in delta.parts(table.name):
@@ -190,12 +190,12 @@ class Lookup(nn.Module):
                     ids, packed = ids[ids >= 0], packed[ids >= 0]
                 updates.append((number, ids, packed))
         with self._turn():
-            self._check_follows(delta)  # another thread may have applied it meanwhile
+            delta.check_follows(self._served, self._precision, self._tables)  # again, in turn
             for update in updates:
                 self._nbit.update(*update)
-            self._version, self.dense_state = delta.manifest.version, self.dense_state | dense
+            self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
         rows = sum(len(ids) for _, ids, _ in updates)
-        self.logger.info("updated %d rows to %s", rows, self._version)
+        self.logger.info("updated %d rows to %s", rows, self._served)
 
     def apply_deltas(self, folder: str | os.PathLike[str]) -> int:
         """Apply, in order, the deltas in `folder` that are newer. Returns how many there were."""
@@ -203,9 +203,9 @@ class Lookup(nn.Module):
         if (folder / files.MANIFEST).exists():
             raise ValueError(f"{folder} is one export or delta, not a folder of deltas")
         models = {model for model, _, _ in files.list_deltas(folder)}
-        if models and self._version.model[:8] not in models:
+        if models and self._served.model[:8] not in models:
             raise ValueError(f"every delta in {folder} is for another model")
-        newer = files.deltas_after(folder, self._version)
+        newer = files.deltas_after(folder, self._served)
         for path in newer:
             self.apply_delta(path)
         return len(newer)
@@ -267,7 +267,7 @@ class Lookup(nn.Module):
 
     def _describe(self, export: Snapshot, placements: Mapping[str, Placement]) -> None:
         nbit, log = self._nbit, self.logger.info
-        log("serving %s in %s on %s, %s", export.path, self._precision, self.device, self._version)
+        log("serving %s in %s on %s, %s", export.path, self._precision, self.device, self._served)
         for table in self._tables:
             where = placements[table.name] if self._on_cuda else "RAM"
             shape = f"{table.rows:,} x {table.dim}, {table.stored_rows:,} rows stored"
@@ -292,7 +292,8 @@ class Lookup(nn.Module):
             positions = {key: position for position, key in enumerate(jagged.keys())}
             check_names("the lookup", self.features, positions)
             jagged = jagged.permute([positions[name] for name in self.features])
-        return jagged.values(), jagged.offsets(), jagged.weights_or_none()
+        weights = None if self._pooling == "none" else jagged.weights_or_none()
+        return jagged.values(), jagged.offsets(), weights
 
     def _check_shapes(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
         """Return the batch size."""
@@ -311,32 +312,6 @@ class Lookup(nn.Module):
         size = max(len(indices), (len(indices) if self._pooling == "none" else batch) * self._width)
         check_count("the size of a request and of its output", size, 0, MAX_ELEMENTS)
         return batch
-
-    def _check_follows(self, delta: Snapshot) -> None:
-        manifest = delta.manifest
-        if manifest.parent is None:
-            raise ValueError(f"{delta.path} is an export, not a delta")
-        if manifest.version.model != self._version.model:
-            raise ValueError(
-                f"{delta.path} is for another model: {manifest.version.model}, and this is "
-                f"{self._version.model}"
-            )
-        if manifest.parent.id != self._version.id:
-            raise ValueError(
-                f"{delta.path} is out of order: it follows {manifest.parent}, and this lookup is "
-                f"at {self._version}"
-            )
-        if manifest.precision != self._precision:
-            raise ValueError(
-                f"{delta.path} holds {manifest.precision} rows, and the export {self._precision}; "
-                "train and export with the same export.precision"
-            )
-        for table in self._tables:
-            other = delta.tables.get(table.name)
-            if other is None or (other.rows, other.dim) != (table.rows, table.dim):
-                raise ValueError(
-                    f"{delta.path} has no table {table.name!r} of {table.rows:,} x {table.dim}"
-                )
 
 
 def _choose_device(device: torch.device | str | None) -> torch.device:

@@ -106,7 +106,7 @@ def test_a_delta_is_never_overwritten(tmp_path):
     [
         (lambda m: m.update(format=2), "has format 2"),
         (lambda m: m.pop("tables"), "damaged: tables"),
-        (lambda m: m["features"].update(user="gone"), "'gone', which is not a table"),
+        (lambda m: m["features"].append(["a", "gone"]), "'gone', which is not a table"),
         (lambda m: m["tables"][0].update(dim=9), "does not hold what manifest.json says"),
         (lambda m: m["tables"][0].update(rows=49), "does not hold what manifest.json says"),
     ],
@@ -120,8 +120,10 @@ def test_a_wrong_manifest_is_refused(tmp_path, edit, message):
         stored(file.parent)
 
 
-def test_a_manifest_saved_on_windows_reads_the_same(tmp_path):
+def test_a_manifest_with_sorted_keys_saved_on_windows_reads_the_same(tmp_path):
     file = export_tables(tmp_path / "e", WEIGHTS) / "manifest.json"
     before = Snapshot(file.parent).manifest
-    file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    text = json.dumps(json.loads(file.read_text()), sort_keys=True, indent=4)
+    file.write_text(text, "utf-8-sig", newline="\r\n")
     assert Snapshot(file.parent).manifest == before
+    assert list(Snapshot(file.parent).features) == list(WEIGHTS)
