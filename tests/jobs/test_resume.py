@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -116,7 +117,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, start):
     train(small_job(tmp_path, *in_ram, "train.max_steps=5"))
     assert finish(start(*in_ram, file_limit=50_000)) == 1
     (message,) = (tmp_path / "stderr").read_text().splitlines()
-    assert message.startswith("error: ") and "step-00000020" in message and "too large" in message
+    assert re.match("error: cannot save .*step-00000020: .*(disk full|too large)", message)
     assert folders(job) == ["step-00000005"]
     train(job)
     assert_matches_torch(job)
