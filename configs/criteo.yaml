@@ -39,6 +39,6 @@ model: {type: dlrm, bottom: [64], top: [128, 64]}
 
 optimizer:
   tables: {name: rowwise_adagrad, lr: 0.05, options: {eps: 0.001}}
-  dense: {name: adam, lr: 0.004}
+  dense: {name: adam, lr: 0.002}
 
 checkpoint: {every: 10000}

@@ -30,7 +30,7 @@ def train(job: Job) -> dict[str, Any] | signal.Signals:
             if ranks.rank == 0:
                 stack.enter_context(checkpoints.own_output_dir(job))
             resumed, progress = checkpoints.find_resume(job)
-        plan = plan_job(job, ranks.size, ranks.device)
+        plan = plan_job(job, ranks.size, ranks.device, dataset)
         if ranks.rank == 0:
             print_plan(plan)
         trainer = Trainer(job, model, _build_engine(job, plan, ranks), ranks)
