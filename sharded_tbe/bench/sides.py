@@ -48,12 +48,6 @@ def our_cache(workload: Workload) -> Cache:
     return Cache(policy=workload.policy, bytes=size, staging_rows=workload.staging_rows)
 
 
-def fbgemm_cache_bytes(module: Any) -> int:
-    """The bytes that the cache buffers of one of FBGEMM's modules really take."""
-    names = ("lxu_cache_weights", "cache_index_table_map", *_SLOT_BUFFERS)
-    return sum(getattr(module, n).nbytes for n in names) if module.lxu_cache_weights.numel() else 0
-
-
 class Side:
     """A module, what it cost to build, and the loop that trains it."""
 
@@ -191,12 +185,17 @@ class Fbgemm(Side):
             torch.cuda.current_stream(self.device).wait_stream(self.stream)
 
     def cache_bytes(self) -> int:
-        return fbgemm_cache_bytes(self.module)
+        names = ("lxu_cache_weights", "cache_index_table_map", *_SLOT_BUFFERS)
+        return (
+            sum(getattr(self.module, name).nbytes for name in names)
+            if self.stream is not None
+            else 0
+        )
 
     def serves(self, workload: Workload) -> bool:
         """Whether `adopt` can turn this module into the one that `workload` would build."""
         mine, theirs = (
-            (w.features, w.placement, w.dtype, w.optimizer, w.pooling, w.model)
+            ([(f.rows, f.dim) for f in w.features], w.placements, w.dtype, w.optimizer, w.pooling)
             for w in (self.workload, workload)
         )
         return mine == theirs

@@ -127,6 +127,14 @@ _MIXED = Workload(
 )
 _UVM = replace(_DCN, placement="uvm", warmup=20)
 _CACHED = replace(_DCN, placement="cached", warmup=400)
+# With ids in proportion to rows, no table runs out of new rows long before the others.
+_EVEN = replace(
+    _CACHED,
+    features=tuple(
+        replace(f, ids_per_bag=f.rows // 340_000) if f.large else f for f in _DCN.features
+    ),
+    warmup=48,
+)
 
 _HBM_SUITE = {
     "dcn": _DCN,
@@ -171,7 +179,7 @@ def workload(name: str) -> Workload:
         return replace(WORKLOADS[name], name=name)
     if match := re.fullmatch(r"dcn-miss-(\d+)", name):
         misses = check_count(f"{name}: the misses in 256", int(match[1]), 0, 256)
-        return replace(_CACHED, name=name, misses=misses, warmup=64)
+        return replace(_EVEN, name=name, misses=misses)
     if match := re.fullmatch(r"dcn-cache-(\d+(?:\.\d+)?)%", name):
         if not 0 < float(match[1]) <= 100:
             raise ValueError(f"{name}: the cache must be above 0% and at most 100% of the rows")

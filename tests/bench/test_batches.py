@@ -80,6 +80,12 @@ def test_forced_misses_are_the_share_of_rows_never_seen(misses):
     assert shares == pytest.approx([1, 1, 1, *[misses / 256] * 3], abs=0.003)
 
 
+def test_forced_misses_use_up_the_large_tables_at_one_pace():
+    large = [f for f in workload("dcn-miss-256").features if f.large]
+    paces = [f.ids_per_bag / f.rows for f in large]
+    assert max(paces) / min(paces) < 1.05
+
+
 @pytest.mark.parametrize(("pooling", "output"), [("sum", 2 * 8 * 4), ("none", 6 * 8 * 4)])
 def test_bytes_are_counted_for_the_pooling_mode(pooling, output):
     chosen = Workload(features=(Feature(1, 8, 3),), batch_size=2, pooling=pooling, dtype="fp16")
