@@ -50,6 +50,8 @@ class Reader:
                 )
             scales = scales.float().contiguous()
         sizes = self._sizes(offsets.numel() - 1, sizes)
+        if offsets.numel() == 1 and indices.numel():
+            raise ValueError(f"offsets has no bags for the {len(indices):,} indices")
         ids = Ids(indices.contiguous(), offsets.contiguous(), self._segments_for(sizes))
         identity = None
         if not (given[0].is_inference() or given[1].is_inference()):

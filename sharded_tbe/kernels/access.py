@@ -2,6 +2,8 @@
 
 A tensor arrives as a pointer, or under `check_accesses` as a pair of its pointer and a record
 (see `Kernel`). Then an access out of range is noted in the record and masked off.
+
+Masks are compared with 0 for Triton's interpreter, in which a broadcast comparison is an integer.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.launch import Ptr, Tile
+from sharded_tbe.kernels.launch import NO_FAULT, Ptr, Tile
 
 
 @triton.jit
@@ -22,22 +24,23 @@ def base(tensor: Ptr) -> Tile:
 
 @triton.jit
 def guard(tensor: Ptr, index: Tile, mask: Tile) -> Tile:
+    mask = mask != 0
     if isinstance(tensor, tl.tensor):
         return mask
     else:
         record = tensor[1]
         inside = (index >= 0) & (index < tl.load(record))
-        fault = mask & ~inside
-        spread = fault.to(tl.int32) * 0
-        tl.store(record + 1 + spread, 1, fault)
-        tl.store(record + 2 + spread, index, fault)
+        faulty = tl.where(mask & ~inside, index.to(tl.int64), NO_FAULT)
+        for _ in tl.static_range(len(faulty.shape)):
+            faulty = tl.min(faulty, 0)
+        tl.store(record + 1, faulty, faulty != NO_FAULT)
         return mask & inside
 
 
 @triton.jit
 def load(tensor: Ptr, index: Tile, mask: Tile = True, other: Tile = 0) -> Tile:
     if isinstance(tensor, tl.tensor):
-        return tl.load(tensor + index, mask, other)
+        return tl.load(tensor + index, mask != 0, other)
     else:
         return tl.load(tensor[0] + index, guard(tensor, index, mask), other)
 
@@ -45,7 +48,7 @@ def load(tensor: Ptr, index: Tile, mask: Tile = True, other: Tile = 0) -> Tile:
 @triton.jit
 def store(tensor: Ptr, index: Tile, value: Tile, mask: Tile = True) -> None:
     if isinstance(tensor, tl.tensor):
-        tl.store(tensor + index, value, mask)
+        tl.store(tensor + index, value, mask != 0)
     else:
         tl.store(tensor[0] + index, value, guard(tensor, index, mask))
 
@@ -57,12 +60,19 @@ def add(tensor: Ptr, index: Tile, value: Tile, mask: Tile) -> Tile:
 
 
 @triton.jit
+def halvings(count: Tile) -> Tile:
+    """The steps of a binary search. Loops that carry a tile must be `for` loops: Triton's layout
+    pass fails on some `while` loops that do."""
+    return ((count - 1).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
+
+
+@triton.jit
 def last_at_most(
     tensor: Ptr, first: Tile, count: Tile, most: Tile, value: Tile, STRIDE: tl.constexpr
 ) -> Tile:
     """The last i < count with tensor[first + i * STRIDE] <= value, else 0. `most` bounds count."""
     at = (value * 0).to(tl.int32)
-    while most > 1:
+    for _ in range(halvings(most)):
         half = most // 2
         probe = at + half
         found = load(tensor, first + probe * STRIDE, probe < count)

@@ -37,8 +37,8 @@ _CPU_BLOCK = 1 << 18  # elements updated at once, so that temporaries stay in th
 class Sums(NamedTuple):
     """Where summed gradients go when no optimizer is fused."""
 
-    values: torch.Tensor  # [distinct keys, max_dim] of zeros
-    ranks: torch.Tensor  # each sorted id's line in `values`
+    totals: torch.Tensor  # [distinct keys, max_dim] of zeros
+    ranks: torch.Tensor  # each sorted id's line in `totals`
     stride: int
 
 
@@ -75,7 +75,7 @@ def backward_torch(
             if isinstance(to, Step):
                 update_torch(rows, place, keys[low : low + block], sums, to)
             else:
-                to.values[to.ranks[span][offsets[:-1]], : place.dim] = sums
+                to.totals[to.ranks[span][offsets[:-1]], : place.dim] = sums
 
 
 def backward_triton(
@@ -125,7 +125,7 @@ def gradients_at(
 @triton.jit
 def _hand_out(sums: Ptr, start: Tile, live: Tile, dim: Tile, columns: Tile, total: Tile) -> None:
     first = load(sums.ranks, start, live).to(tl.int64) * sums.stride
-    store(sums.values, first[:, None] + columns, total, live[:, None] & (columns < dim[:, None]))
+    store(sums.totals, first[:, None] + columns, total, live[:, None] & (columns < dim[:, None]))
 
 
 @triton.jit
@@ -170,14 +170,12 @@ def _sum_runs(
         if sums is None:
             begun = begin(rows, table, key, whole, columns, VECTOR, PER_ROW)
         total = tl.zeros((1, WIDTH), tl.float32)
-        used = uses * 0
-        while used < uses:
+        for used in range(0, uses, USES):
             use = used + tl.arange(0, USES)
             some = gradients_at(
                 grad, sources, scales, start + use, use < uses, dim, columns, VECTOR
             )
             total += tl.sum(some, 0)[None, :]
-            used += USES
         if kind != WHOLE:
             store(partials, _partial(start, kind == FIRST_CHUNK, WIDTH, CHUNK) + columns, total)
         elif sums is None:
@@ -217,11 +215,8 @@ def _short_runs(
     if sums is None:
         begun = begin(rows, table, key, live, columns, VECTOR, PER_ROW)
     total = gradients_at(grad, sources, scales, start, live, dim, columns, VECTOR)
-    most = tl.max(uses)
-    use = most * 0 + 1
-    while use < most:
+    for use in range(1, tl.max(uses)):
         total += gradients_at(grad, sources, scales, start + use, use < uses, dim, columns, VECTOR)
-        use += 1
     if sums is None:
         finish(
             rows, begun, table, key, live, columns, total, numbers, summary, step,
@@ -250,12 +245,10 @@ def _sum_chunks(
         key = load(keys, one + start)
         table = table_of(rows, key)
         some = tl.zeros((USES, WIDTH), tl.float32)
-        done = chunks * 0
-        while done < chunks:
+        for done in range(0, chunks, USES):
             chunk = done + tl.arange(0, USES)
             at = _partial(start + chunk * CHUNK, chunk == 0, WIDTH, CHUNK)
             some += load(partials, at[:, None] + columns, (chunk < chunks)[:, None])
-            done += USES
         total = tl.sum(some, 0)[None, :]
         if sums is None:
             begun = begin(rows, table, key, one == 0, columns, VECTOR, PER_ROW)

@@ -36,7 +36,8 @@ def check_bags(offsets: Ptr, bag: Tile, live: Tile, ids: Tile, bags: Tile) -> Ti
     """Returns each bag's start and length, and which bags were bad."""
     start = load(offsets, bag, live)
     end = load(offsets, bag + 1, live)
-    bad = (start < 0) | (end < start) | (end > ids) | ((bag == bags - 1) & (end != ids))
+    bad = (start < 0) | (end < start) | (end > ids)
+    bad |= ((bag == 0) & (start != 0)) | ((bag == bags - 1) & (end != ids))
     start = tl.minimum(tl.maximum(start, 0), ids)
     end = tl.minimum(tl.maximum(end, start), ids)
     return start.to(tl.int32), (end - start).to(tl.int32), live & bad
@@ -66,6 +67,7 @@ def stretches(layout: Layout, ids: Ids, faults: Faults | None = None) -> Iterato
     """The twin of the checks above."""
     count, given = len(ids.indices), ids.offsets.long()
     bad_bags = (given[:-1] < 0) | (given[1:] < given[:-1]) | (given[1:] > count)
+    bad_bags[:1] |= given[0] != 0
     bad_bags[-1:] |= given[-1] != count
     any_bad = bool(bad_bags.any())
     offsets = given.clamp(0, count).cummax(0).values if any_bad else given

@@ -109,20 +109,18 @@ def _pool(
     total = tl.zeros((BLOCK, WIDTH), tl.float32)
     bad_ids = tl.zeros((BLOCK,), tl.int32)
     longest = tl.max(length)
-    done = longest * 0
-    while done + UNROLL <= longest:
+    unrolled = longest // UNROLL * UNROLL
+    for done in range(0, unrolled, UNROLL):
         for u in tl.static_range(UNROLL):
             at, more = start + done + u, done + u < length
             values, bad = _fetch(rows, place, size, indices, scales, at, more, columns, VECTOR)
             total += values
             bad_ids += bad
-        done += UNROLL
-    while done < longest:
+    for done in range(unrolled, longest):
         at, more = start + done, done < length
         values, bad = _fetch(rows, place, size, indices, scales, at, more, columns, VECTOR)
         total += values
         bad_ids += bad
-        done += 1
     if MEAN:
         total /= tl.maximum(length, 1).to(tl.float32)[:, None]
     first = (load(segments, line + OUT) + bag * load(segments, line + OUT_STRIDE)) // VECTOR

@@ -21,6 +21,8 @@ Aligned: TypeAlias = tl.tensor  # a tensor, or nested tuples of them, at multipl
 Long: TypeAlias = tl.tensor  # a 64-bit integer
 Tile: TypeAlias = tl.tensor  # a value inside a kernel
 
+NO_FAULT = tl.constexpr(2**62)
+
 _POINTERS = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -90,9 +92,8 @@ class Kernel:
     def __call__(
         self, grid: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
     ) -> None:
-        """Run `grid` programs on the current stream."""
-        if grid == 0:
-            return
+        """Run `grid` programs on the current stream. With none the kernel is still compiled, so
+        that the first batch to need it does not wait for that."""
         if checked:
             return self._run_checked(grid, args, warps, constants)
         if INTERPRETED:
@@ -104,8 +105,10 @@ class Kernel:
         run = self.compiled.get(tuple(key))
         if run is None:
             run = self.compiled[tuple(key)] = self.compile(args, warps, constants)
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        run[grid, 1, 1](*raw, *constants.values(), stream=stream)
+            run[1, 1, 1]  # loads it
+        if grid:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            run[grid, 1, 1](*raw, *constants.values(), stream=stream)
 
     def compile(
         self, args: tuple[Any, ...], warps: int, constants: dict[str, Any], target: Any = None
@@ -133,22 +136,22 @@ class Kernel:
     def _run_checked(
         self, grid: int, args: tuple[Any, ...], warps: int, constants: dict[str, Any]
     ) -> None:
-        """Pair each tensor with a record of (size, faults, faulty index) for `access.guard`."""
+        """Pair each tensor with a record of (size, faulty index) for `access.guard`."""
         records: dict[str, torch.Tensor] = {}
         device = "cpu" if INTERPRETED else "cuda"
 
         def pair(value: Any, path: tuple[Any, ...]) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            record = torch.tensor([value.numel(), 0, 0], device=device)
+            record = torch.tensor([value.numel(), NO_FAULT.value], device=device)
             records[".".join(map(str, path))] = record
             return value, record
 
         names: Iterator[str] = iter(self.parameters)
         self(grid, *[_map(pair, a, (next(names),), True) for a in args], warps=warps, **constants)
         for name, record in records.items():
-            size, faults, index = record.tolist()
-            if faults:
+            size, index = record.tolist()
+            if index != NO_FAULT.value:
                 raise IndexError(
                     f"kernel {self.name} reached for element {index:,} of {name}, "
                     f"which has {size:,}"

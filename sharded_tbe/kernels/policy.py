@@ -154,9 +154,9 @@ def survey_triton(rows: Store, slots: Slots, turn: Turn) -> torch.Tensor:
         checked=rows.checked, BLOCK=IDS_BLOCK,
     )  # fmt: skip
     size = rows.layout.cached_rows
-    # Launched with no work too, so that it is compiled with the others and not in mid-run.
-    grid = cdiv(size, IDS_BLOCK) if turn.halve else 1
-    _halve(grid, rows.index, size * turn.halve, checked=rows.checked, BLOCK=IDS_BLOCK)
+    _halve(
+        cdiv(size, IDS_BLOCK) * turn.halve, rows.index, size, checked=rows.checked, BLOCK=IDS_BLOCK
+    )
     return ranks
 
 
@@ -167,7 +167,7 @@ def assign_triton(
     moves = Moves(*(keys.new_empty(size) for _ in range(3)))
     _assign(
         cdiv(size, IDS_BLOCK), rows.bound, slots, turn, keys, stranded, pairs, moves, size,
-        rows.layout.no_key, warps=8, checked=rows.checked, BLOCK=IDS_BLOCK,
+        rows.layout.no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
     )  # fmt: skip
     return moves
 
@@ -189,8 +189,7 @@ def _tally(counters: Ptr, table: Tile, flags: Tile, FIRST: tl.constexpr) -> None
         for i in tl.static_range(len(flags)):
             count = tl.sum((flags[i] & (left == current)).to(tl.int32))
             add(counters, current * COLUMNS + FIRST + i, count.to(tl.int64), count > 0)
-        left = tl.where(left == current, PENDING, left)
-        current = tl.min(left)
+        current = tl.min(tl.where(left > current, left, PENDING))
 
 
 @Kernel

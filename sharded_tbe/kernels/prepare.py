@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.access import add, last_at_most, load, store
+from sharded_tbe.kernels.access import add, halvings, last_at_most, load, store
 from sharded_tbe.kernels.bounds import check_bags, check_ids, stretches
 from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile, cdiv
 from sharded_tbe.kernels.layout import (
@@ -95,7 +95,7 @@ def linearize_triton(rows: Store, ids: Ids) -> Uses:
     _linearize(
         cdiv(count, IDS_BLOCK), uses.keys, uses.sources, uses.shares, rows.bound, ids.indices,
         ids.offsets, segments.array, count, segments.bags, len(segments.lines), segments.most_bags,
-        layout.no_key, layout.max_dim, warps=8, checked=rows.checked, VECTOR=layout.vector,
+        layout.no_key, layout.max_dim, checked=rows.checked, VECTOR=layout.vector,
         POOLED=layout.pooling != "none", BLOCK=IDS_BLOCK,
     )  # fmt: skip
     return uses
@@ -136,7 +136,7 @@ def segment_of_id(
 ) -> Tile:
     """The line of the segment that holds each position, and whether any bag does."""
     line = at * 0
-    while lines > 1:
+    for _ in range(halvings(lines)):
         half = lines // 2
         probe = line + half * SEGMENT
         line = tl.where(load(offsets, load(segments, probe + FIRST_BAG)) <= at, probe, line)

@@ -147,7 +147,7 @@ def _address(plane: Aligned, where: Tile, columns: Tile, mask: Tile) -> Tile:
         for t in tl.static_range(len(plane)):
             here = (tier == t)[:, None]
             mask = guard(plane[t], offset[:, None] + columns, mask & here) | (mask & ~here)
-    return first[:, None] + columns, mask
+    return first[:, None] + columns, mask != 0
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from sharded_tbe.kernels.tiles import shared_grid
 
 RANKS = tl.constexpr(64)
 NEVER = tl.constexpr(63)  # the rank of what may not be picked
-_BLOCK, _PROGRAMS = 2048, 1024
+_BLOCK, _PROGRAMS = 1024, 1024
 
 
 class Pairs(NamedTuple):
@@ -59,11 +59,9 @@ def _census(
 ) -> None:
     """Count, for this program's stretch and in total, the members at or below each rank."""
     counts = tl.zeros((RANKS,), tl.int32)
-    block = tl.program_id(0) * blocks
-    while block < (tl.program_id(0) + 1) * blocks:
-        at = block * BLOCK + tl.arange(0, BLOCK)
+    for block in range(blocks):
+        at = (tl.program_id(0) * blocks + block) * BLOCK + tl.arange(0, BLOCK)
         counts += tl.histogram(load(ranks, at, at < size, NEVER).to(tl.int32), RANKS)
-        block += 1
     counts = tl.cumsum(counts, 0)
     rank = tl.arange(0, RANKS)
     store(below, tl.program_id(0) * RANKS + rank, counts)
@@ -85,9 +83,8 @@ def _pick(
     earlier = program < tl.program_id(0)
     sure = tl.sum(load(below, program * RANKS + edge - 1, earlier & (edge > 0)))
     tied = tl.sum(load(below, program * RANKS + edge, earlier)) - sure
-    block = tl.program_id(0) * blocks
-    while block < (tl.program_id(0) + 1) * blocks:
-        at = block * BLOCK + tl.arange(0, BLOCK)
+    for block in range(blocks):
+        at = (tl.program_id(0) * blocks + block) * BLOCK + tl.arange(0, BLOCK)
         rank = load(ranks, at, at < size, NEVER).to(tl.int32)
         packed = (rank < edge).to(tl.int32) + ((rank == edge).to(tl.int32) << 16)
         before = tl.cumsum(packed, 0) - packed
@@ -97,4 +94,3 @@ def _pick(
         both = tl.sum(packed)
         sure += both & 65535
         tied += both >> 16
-        block += 1

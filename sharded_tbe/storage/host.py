@@ -1,5 +1,6 @@
 """Host memory for tables: pinned and device-mapped beside a GPU, a mapped file on the CPU."""
 
+import errno
 import mmap
 import os
 import tempfile
@@ -31,6 +32,9 @@ class HostMemory:
         # The file has no name, so it goes with the process. Reserving its blocks turns a full
         # disk into an error here, not a SIGBUS in mid-run.
         with tempfile.TemporaryFile(dir=self.folder) as file:
+            disk = os.fstatvfs(file.fileno())
+            if size > disk.f_bavail * disk.f_frsize:  # Trying would fill the disk first.
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.posix_fallocate(file.fileno(), 0, size)
             return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
 

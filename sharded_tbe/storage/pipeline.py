@@ -85,7 +85,10 @@ class Pipeline:
             self.cache.move(batch.admission.early)
 
     def enqueue(self, identity: Hashable, ids: Ids, given: Any, batch: Batch) -> None:
-        batch.identity, batch.inputs = identity, (ids.indices, ids.offsets, ids.segments, given)
+        batch.identity, batch.inputs = identity, given
+        if ids.indices.is_cuda:  # They belong to the caller's stream, whichever that is.
+            for tensor in (ids.indices, ids.offsets, ids.segments.array):
+                tensor.record_stream(self.streams.prepare)
         self.queue[identity] = batch
 
     def arrive(self, batch: Batch) -> None:
@@ -120,9 +123,6 @@ class Pipeline:
             streams.use(streams.compute)
             self.arrive(batch)
             streams.use(current)
-            for tensor in (*batch.inputs[:2], batch.inputs[2].array):
-                if tensor.is_cuda:
-                    tensor.record_stream(streams.prepare)
         if batch.ready is not None:  # before the side stream reuses its slots and its memory
             streams.order(streams.compute, streams.prepare)
         batch.prepared, batch.admission, batch.inputs = None, None, ()
