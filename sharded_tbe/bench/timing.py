@@ -117,6 +117,7 @@ class Meter:
         if self.device.type != "cuda":
             yield
             return
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(self.device)
         others = torch.cuda.memory_allocated(self.device) - self.held
         yield
