@@ -16,29 +16,29 @@ MAX_RANKS = 4096
 class Costs(Spec):
     """Constants of the time model, as `sharded-tbe bench calibrate` prints them."""
 
-    module_ms: float = Field(0.3, gt=0)
+    module_ms: float = Field(default=0.3, gt=0)
     """Fixed time of one module's step."""
-    id_ns: float = Field(0.1, gt=0)
+    id_ns: float = Field(default=0.1, gt=0)
     """Checking and sorting one id."""
-    gather_gb_s: float = Field(12000, gt=0)
+    gather_gb_s: float = Field(default=12000, gt=0)
     """Reading a row, or its gradient, for each id."""
-    hbm_gb_s: float = Field(2800, gt=0)
+    hbm_gb_s: float = Field(default=2800, gt=0)
     """Updating distinct rows, writing the output and reading its gradient."""
-    cache_ms: float = Field(0.15, gt=0)
+    cache_ms: float = Field(default=0.15, gt=0)
     """Fixed time of one cache's step."""
-    cached_id_ns: float = Field(0.1, gt=0)
+    cached_id_ns: float = Field(default=0.1, gt=0)
     """Finding one id in the cache."""
-    slot_ns: float = Field(0.01, gt=0)
+    slot_ns: float = Field(default=0.01, gt=0)
     """Scanning one slot for victims."""
-    host_row_ns: float = Field(12, gt=0)
+    host_row_ns: float = Field(default=12, gt=0)
     """Reaching one row in host memory, whatever its size."""
-    host_gb_s: float = Field(55, gt=0)
+    host_gb_s: float = Field(default=55, gt=0)
     """Moving bytes to or from host memory."""
-    overlap: float = Field(0.6, ge=0, le=1)
+    overlap: float = Field(default=0.6, ge=0, le=1)
     """With prefetch, the share of the shorter of lookups and transfers that the longer hides."""
-    intra_host_gb_s: float = Field(200, gt=0)
+    intra_host_gb_s: float = Field(default=200, gt=0)
     """All-to-all bandwidth of a rank within its host. Assumed, not measured."""
-    inter_host_gb_s: float = Field(25, gt=0)
+    inter_host_gb_s: float = Field(default=25, gt=0)
     """All-to-all bandwidth of a rank to other hosts. Assumed, not measured."""
 
 
@@ -64,8 +64,8 @@ class Hardware(Spec):
     """Device memory that each rank may use."""
     host: ByteSize
     """Host memory that the ranks of one host may use together."""
-    ranks: int = Field(1, ge=1, le=MAX_RANKS)
-    ranks_per_host: int | None = Field(None, ge=1)
+    ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
+    ranks_per_host: int | None = Field(default=None, ge=1)
     """Unset: all ranks are on one host."""
     device: Literal["cuda", "cpu"] = "cuda"
     costs: Costs = Costs()

@@ -98,10 +98,12 @@ def make_plan(
     found = search.best(problem.hardware)
     if found is None:
         raise shortfall(search)
-    tables = {}
+    placed = {}
     for choice, missed, pin in zip(found.choices, found.misses, problem.pins, strict=True):
         demand, layout = choice.shards.demand, choice.shards.layout
-        tables[demand.table.name] = TablePlan(
+        spare = max(found.ranks[r].hbm_bytes for r in choice.ranks) < 0.95 * hardware.hbm
+        reason = _placement_reason(problem, choice, pin, missed, spare)
+        placed[demand.table.name] = TablePlan(
             demand.table,
             layout.sharding,
             choice.ranks,
@@ -111,22 +113,30 @@ def make_plan(
             demand.ids * demand.batch,
             demand.distinct,
             missed,
-            _placement_reason(choice, missed, pin) + _sharding_reason(problem, choice, pin),
+            reason + _sharding_reason(problem, choice, pin),
         )
-    return Plan(tables, tuple(found.ranks), problem.hardware, problem.training)
+    return Plan(placed, tuple(found.ranks), problem.hardware, problem.training)
 
 
-def _placement_reason(choice: Choice, misses: float, pin: Constraint) -> str:
-    demand = choice.shards.demand
-    pinned = "pinned; " if len(pin.placements) == 1 else ""
+def _placement_reason(
+    problem: Problem, choice: Choice, pin: Constraint, misses: float, spare: bool
+) -> str:
+    shards, demand, pinned = choice.shards, choice.shards.demand, len(pin.placements) == 1
     if choice.placement == "hbm":
-        share = demand.distinct / demand.table.rows
-        return "pinned" if pinned else f"fits; a step uses {_percent(share)} of its rows"
+        used = _percent(demand.distinct / demand.table.rows)
+        return "pinned" if pinned else f"fits; {used} used a step"
+    if pinned:
+        cause = "pinned"
+    elif choice.placement == "uvm":
+        cause = "seldom reused"
+    elif (shards.hbm + shards.host - shards.index)[0] > problem.hardware.hbm - problem.reserved:
+        cause = "too large for HBM"
+    else:
+        cause = "HBM is worth more to others"
     hits = _percent(max(0, 1 - misses / demand.distinct) if demand.distinct else 1)
     source = "" if demand.source == "sample" else f" ({demand.source})"
-    if choice.placement == "uvm":
-        return f"{pinned or 'seldom reused; '}{hits} of a step's rows are still staged{source}"
-    return f"{pinned}the cache holds {hits} of a step's rows{source}"
+    enough = spare and choice.cache_fraction and not pin.cache_fraction
+    return f"{cause}; {hits} hits{source}" + ("; more cache is no faster" if enough else "")
 
 
 def _sharding_reason(problem: Problem, choice: Choice, pin: Constraint) -> str:
@@ -141,7 +151,7 @@ def _sharding_reason(problem: Problem, choice: Choice, pin: Constraint) -> str:
         return f"; {format_bytes(size)} is too much for one rank"
     if shards.host.sum() > hardware.host:
         return f"; {format_bytes(shards.host.sum())} is too much for one host"
-    return "; split to balance the ranks"
+    return "; split for balance"
 
 
 def _percent(share: float) -> str:

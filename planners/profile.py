@@ -38,7 +38,7 @@ class Profile(Spec):
 
     version: Literal[1] = 1
     examples: int = Field(ge=1)
-    population: int | None = Field(None, ge=1)
+    population: int | None = Field(default=None, ge=1)
     """The examples in the data that was sampled, if known."""
     tables: dict[str, TableProfile]
 
@@ -92,7 +92,7 @@ class Profile(Spec):
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
-        return read_document(path, cls, "profile")
+        return read_document(path, cls, "profile", is_json=True)
 
 
 class _Counter:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
@@ -12,6 +12,8 @@ from planners.hardware import Hardware
 from planners.misses import Array
 from planners.options import Candidate
 from planners.problem import Problem
+
+Index = NDArray[np.intp]
 
 MEAN_WEIGHT = 0.01  # of the mean rank's time, so that faster ranks use their spare HBM too
 MARGIN = 1e-5  # of each budget, for the solver's tolerance
@@ -39,7 +41,7 @@ def solve(
     model.put(paths.ravel(), model.columns([1.0], high=np.inf), -1)
     exposed = 1 - problem.overlap
 
-    def timed(ranks: ArrayLike, lookup: Array, transfer: Array, exchange: Array | float) -> Array:
+    def timed(ranks: ArrayLike, lookup: Array, transfer: Array, exchange: Array | float) -> Index:
         """Columns, one for each row of `lookup` [columns, ranks], that take these times."""
         mean = (lookup + transfer + exchange).sum(1) / world
         columns = model.columns(MEAN_WEIGHT * mean)[:, None]
@@ -48,8 +50,10 @@ def solve(
         return columns
 
     fixed = len(candidates) == len(problem.tables)
-    widths = _slot_bytes(candidates) if fixed else [c.slot_bytes for c in candidates]
-    users: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    widths = _slot_bytes(candidates) if fixed else [np.array(c.slot_bytes) for c in candidates]
+    # (rank, module, slot size or None for the module itself) -> table -> candidates' columns
+    users: dict[tuple[int, Hashable, int | None], dict[int, list[int]]]
+    users = defaultdict(lambda: defaultdict(list))
     picks, mixtures = model.columns(np.zeros(len(candidates)), whole=not fixed), []
     for candidate, pick, width in zip(candidates, picks, widths, strict=True):
         option, shards, ranks = candidate.option, candidate.option.shards, np.array(candidate.ranks)
@@ -65,14 +69,16 @@ def solve(
         for rank in set(candidate.ranks):
             users[rank, shards.module, None][candidate.table].append(pick)
             if shards.on_host:
-                users[rank, shards.module, 0 if fixed else width][candidate.table].append(pick)
+                users[rank, shards.module, candidate.slot_bytes * (not fixed)][
+                    candidate.table
+                ].append(pick)
 
     # A rank pays for each module and cache that any table uses, and a cache has one slot size.
-    caches: dict[Hashable, Array] = defaultdict(lambda: model.rows(1, 0, 1))
-    for (rank, module, width), by_table in users.items():  # type: ignore[misc]
-        overhead = costs.module_ms if width is None else costs.cache_ms
+    caches: dict[Hashable, Index] = defaultdict(lambda: model.rows(1, 0, 1))
+    for (rank, module, size), by_table in users.items():
+        overhead = costs.module_ms if size is None else costs.cache_ms
         used = timed([rank], np.array([[overhead]]), np.zeros((1, 1)), 0)
-        if width is not None:
+        if size is not None:
             model.put(caches[rank, module], used, 1)
         for columns in list(by_table.values())[: 1 if fixed else None]:
             row = model.rows(1, -np.inf, 0)
@@ -110,11 +116,11 @@ class _Model:
         self.variables: list[tuple[float, float, bool]] = []
         self.entries: list[Array] = []
 
-    def rows(self, count: int, low: float, high: float) -> Array:
+    def rows(self, count: int, low: float, high: float) -> Index:
         self.limits += [(low, high)] * count
         return np.arange(len(self.limits) - count, len(self.limits))
 
-    def columns(self, costs: Iterable[float], high: float = 1, whole: bool = False) -> Array:
+    def columns(self, costs: Iterable[float], high: float = 1, whole: bool = False) -> Index:
         first = len(self.variables)
         self.variables += [(cost, high, whole) for cost in costs]
         return np.arange(first, len(self.variables))

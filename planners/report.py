@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
 from planners.cost import Demand
@@ -30,19 +31,27 @@ _DRAWING = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.axisbelow": True,
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=_COLOURS),
+    "axes.prop_cycle": cycler(color=_COLOURS),
     "legend.frameon": False,
     "legend.fontsize": 9,
+}
+_CAPTIONS = {
+    "Step time against HBM budget": "The best plan at each budget. The large dot is this plan.",
+    "Misses against cache size": "The tables that matter most, each behind a cache of its own. "
+    "Dots are this plan's sizes.",
+    "Memory on each rank": "Predicted peak HBM. The dashed line is the budget.",
 }
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff;
        max-width: 1320px; margin: 1.5em auto; padding: 0 1.5em }
 h1 { margin: 0 } h2 { font-size: 1.1em; margin: 1.2em 0 .2em } p { margin: .3em 0; color: #4a5464 }
-.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(340px, 100%), 1fr)); gap: 0 2em }
+.charts { display: grid; gap: 0 2em;
+          grid-template-columns: repeat(auto-fit, minmax(min(340px, 100%), 1fr)) }
 .charts p { min-height: 2.9em } svg { width: 100%; height: auto } .sheet { overflow-x: auto }
-table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; width: 100%; font-size: 14px }
 th, td { padding: .25em .7em; text-align: left; border-bottom: 1px solid #e3e7ed }
-.number { text-align: right; white-space: nowrap } tbody tr:hover { background: #f3f6fa }
+tr > :not(:last-child) { white-space: nowrap } tbody tr:hover { background: #f3f6fa }
+.number { text-align: right; font-variant-numeric: tabular-nums }
 """
 
 
@@ -63,14 +72,10 @@ def write_report(
     )
     with matplotlib.rc_context(_DRAWING), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
-        charts = [
-            ("Step time against HBM budget", "The best plan at each budget, under the same pins. The dot is this plan.", _budgets(plan, problem)),
-            ("Misses against cache size", "The tables that matter most, each behind a cache of its own. Dots are this plan's sizes.", _curves(plan, problem.demands)),
-            ("Memory on each rank", "Predicted peak HBM. The dashed line is the budget.", _memory(plan)),
-        ]  # fmt: skip
+        charts = _budgets(plan, problem), _curves(plan, problem.demands), _memory(plan)
         sections = "".join(
             f"<section><h2>{title}</h2><p>{text}</p>{_svg(axes)}</section>"
-            for title, text, axes in charts
+            for (title, text), axes in zip(_CAPTIONS.items(), charts, strict=True)
         )
     write_text(
         path,

@@ -36,7 +36,8 @@ def shortfall(search: Search) -> DoesNotFitError:
     else:
         hbm = _least(given.hbm, most, lambda size: fits(hbm=size, host=PLENTY)) or PLENTY
         host = _least(given.host, everything, lambda size: fits(hbm=hbm, host=size)) or PLENTY
-        short = f"{_short('HBM', 'rank', given.hbm, hbm)} {_short('Host memory', 'host', given.host, host)}"
+        short = _short("HBM", "rank", given.hbm, hbm)
+        short += " " + _short("Host memory", "host", given.host, host)
         remedies = [f"hbm: {format_bytes(hbm)} and host: {format_bytes(host)}"]
     if ranks := _enough_ranks(problem):
         remedies.append(f"{ranks} ranks ({given.local} a host)")
@@ -58,7 +59,7 @@ def shortfall(search: Search) -> DoesNotFitError:
     return DoesNotFitError(
         f"the tables do not fit. {short}\n"
         f"They take {format_bytes(sum(s for s, _ in sizes))}; the largest: {largest}.\n"
-        f"Least HBM needed on a rank, for state, cache index and batches: {', '.join(hungry)}.\n"
+        f"The largest needs of HBM on a rank, at the least: {', '.join(hungry)}.\n"
         f"They would fit with {', or with '.join(remedies)}."
     )
 

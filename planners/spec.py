@@ -2,9 +2,17 @@
 
 import difflib
 from collections.abc import Collection, Iterable
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 Placement = Literal["hbm", "uvm", "cached"]
 Sharding = Literal[
@@ -38,18 +46,18 @@ class TableSpec(Spec):
     name: str = Field(min_length=1)
     rows: int = Field(ge=1, le=2**40)
     dim: int = Field(ge=1, le=4096)
-    features: int = Field(1, ge=1)
+    features: int = Field(default=1, ge=1)
     """How many features look this table up."""
-    ids_per_bag: float | None = Field(None, ge=0, le=1e6)
+    ids_per_bag: float | None = Field(default=None, ge=0, le=1e6)
     """Mean ids in a bag. Unset: the profile's, or 1."""
-    skew: float | None = Field(None, ge=0, le=5)
+    skew: float | None = Field(default=None, ge=0, le=5)
     """Zipf exponent of the ids; 0 is uniform. Unset: the profile's ids, or uniform."""
     pooled: bool = True
     """False for a sequence table, which returns one vector an id."""
     weight_bytes: Literal[2, 4] = 4
-    row_states: int = Field(0, ge=0)
+    row_states: int = Field(default=0, ge=0)
     """Optimizer states of one fp32 value a row: 1 for rowwise Adagrad."""
-    element_states: int = Field(0, ge=0)
+    element_states: int = Field(default=0, ge=0)
     """Optimizer states of one fp32 value a weight: 2 for Adam."""
     frozen: bool = False
     group: str = ""
@@ -61,12 +69,12 @@ class Training(Spec):
 
     batch_size: int = Field(ge=1)
     """Examples in a step on each rank."""
-    prefetch: int = Field(1, ge=0, le=16)
+    prefetch: int = Field(default=1, ge=0, le=16)
     """Batches prepared ahead of the step."""
-    accumulate: int = Field(1, ge=1)
+    accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients make one update."""
     cache_policy: Literal["lfu", "lru"] = "lfu"
-    examples: int | None = Field(None, ge=1)
+    examples: int | None = Field(default=None, ge=1)
     """Examples that the caches will have seen, over all ranks. Unset: they are fully warm."""
     dense_bytes: ByteSize = ByteSize(0)
     """HBM on each rank for the dense model, its optimizer and its activations."""
@@ -77,14 +85,24 @@ class Constraint(Spec):
 
     sharding: Sharding | tuple[Sharding, ...] | None = None
     """The sharding, or a list to choose from."""
-    ranks: tuple[int, ...] | None = Field(None, min_length=1)
+    ranks: tuple[int, ...] | None = Field(default=None, min_length=1)
     """The ranks that hold the table's shards, in order."""
     placement: Placement | tuple[Placement, ...] | None = None
     """The placement, or a list to choose from."""
-    cache_fraction: float | None = Field(None, gt=0, le=1)
+    cache_fraction: float | None = Field(default=None, gt=0, le=1)
     """The share of its rows that the table adds to the cache. It implies `cached`."""
-    min_columns: int = Field(32, ge=1)
+    min_columns: int = Field(default=32, ge=1)
     """The narrowest column shard to consider."""
+
+    @field_validator("sharding", "placement", mode="before")
+    @classmethod
+    def _known(cls, value: Any, info: ValidationInfo) -> Any:
+        """One message, where pydantic would give one for each member of the union."""
+        known = SHARDINGS if info.field_name == "sharding" else PLACEMENTS
+        for choice in value if isinstance(value, list | tuple) else [value]:
+            if value is not None and choice not in known:
+                raise ValueError(f"{choice!r} is not one of {', '.join(known)}")
+        return value
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -59,7 +59,8 @@ def planner(
     seconds = time.perf_counter() - start
     peak = max(rank.hbm_bytes for rank in plan.ranks)
     print(
-        f"Planned {tables:,} tables ({size / 2**30:,.0f} GiB) on {ranks} ranks in {seconds:.1f} s.\n"
+        f"Planned {tables:,} tables ({size / 2**30:,.0f} GiB) on {ranks} ranks "
+        f"in {seconds:.1f} s.\n"
         f"Predicted step: {plan.step_ms:.1f} ms on the slowest rank, "
         f"{statistics.mean(rank.step_ms for rank in plan.ranks):.1f} ms on average. "
         f"Peak HBM: {peak / 2**30:.2f} of {plan.hardware.hbm / 2**30:.2f} GiB."

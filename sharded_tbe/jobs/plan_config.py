@@ -13,9 +13,9 @@ from sharded_tbe.jobs.section import Section
 class PlannedTable(Constraint):
     """Choices pinned for one table, and what is known of its ids without a sample."""
 
-    ids_per_bag: float | None = Field(None, ge=0, le=1e6)
+    ids_per_bag: float | None = Field(default=None, ge=0, le=1e6)
     """Mean ids in a bag. Unset: measured in the sample, or 1."""
-    skew: float | None = Field(None, ge=0, le=5)
+    skew: float | None = Field(default=None, ge=0, le=5)
     """Zipf exponent of the ids; 0 is uniform. Unset: measured in the sample, or uniform."""
 
 
@@ -28,22 +28,22 @@ class PlannerConfig(Section):
     """Host memory for tables on each host. Unset: 80% of RAM, or on CPU of the free disk."""
     dense: ByteSize | None = None
     """The part of `hbm` kept for the dense model. Unset: estimated from the model."""
-    ranks: int | None = Field(None, ge=1, le=MAX_RANKS)
+    ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
     """Ranks that `sharded-tbe plan` plans for. Training plans for those that it runs on."""
-    ranks_per_host: int | None = Field(None, ge=1)
+    ranks_per_host: int | None = Field(default=None, ge=1)
     """Ranks on each host for `sharded-tbe plan`. Unset: all on one."""
     device: Literal["cuda", "cpu"] | None = None
     """The device that `sharded-tbe plan` plans for. Unset: the job's."""
     costs: Costs | None = None
     """Constants from `sharded-tbe bench calibrate`. Unset: those of an H100, or of a CPU."""
-    sample_batches: int = Field(32, ge=0)
+    sample_batches: int = Field(default=32, ge=0)
     """Training batches read to profile the ids. With 0 the planner reads no data."""
     profile: Path | None = None
     """A `profile.json` that `sharded-tbe plan` wrote, used instead of reading data."""
     plan: Path | None = None
     """A `plan.yaml` that `sharded-tbe plan` wrote. Every choice in it is pinned."""
     shardings: tuple[Sharding, ...] = Field(
-        ("table_wise", "row_wise", "table_row_wise"), min_length=1
+        default=("table_wise", "row_wise", "table_row_wise"), min_length=1
     )
     """Shardings to choose from. These three leave results and checkpoints unchanged."""
     tables: dict[str, PlannedTable] = Field(default_factory=dict)

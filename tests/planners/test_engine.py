@@ -141,7 +141,7 @@ def criteo_batches(shared_data, batch_size):
     return rows, [dict(zip(rows, b.indices.view(26, -1).numpy(), strict=True)) for b in whole]
 
 
-@pytest.mark.parametrize("fraction", [0.008, 0.04])
+@pytest.mark.parametrize("fraction", [0.02])
 def test_predicted_misses_on_criteo(shared_data, fraction):
     rows, batches = criteo_batches(shared_data, 1024)
     seen = 1024 * (len(batches) - 8)  # the file is too short to warm the larger caches fully

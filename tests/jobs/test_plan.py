@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from planners import DoesNotFitError
+from sharded_tbe.jobs.loading import load_job
+from sharded_tbe.jobs.plan import plan_command, plan_job
+
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+CPU = torch.device("cpu")
+
+
+def quickstart(*overrides):
+    return load_job(
+        CONFIGS / "quickstart.yaml", ["device=cpu", "planner.sample_batches=4", *overrides]
+    )
+
+
+def placements(plan):
+    return {name: (table.placement, table.cache_fraction) for name, table in plan.tables.items()}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("config", ["quickstart", "criteo"])
+def test_the_example_jobs_use_all_three_placements(config, device, ranks):
+    no_data = ["planner.sample_batches=0", "planner.hbm=8GiB"] if config == "criteo" else []
+    job = load_job(CONFIGS / f"{config}.yaml", no_data)
+    plan = plan_job(job, ranks, torch.device(device))
+    assert {table.placement for table in plan.tables.values()} == {"hbm", "uvm", "cached"}
+
+
+def test_the_sample_gives_each_tables_ids_and_stated_ones_replace_it():
+    plan = plan_job(quickstart("planner.tables.user.ids_per_bag=3"), 1, CPU)
+    assert plan.tables["item"].ids == pytest.approx(512 * 9, rel=0.05)  # two features
+    assert plan.tables["user"].ids == 512 * 3
+    assert plan.ranks[0].dense_bytes > 0
+
+
+def test_the_command_allocates_no_table_and_its_files_load(tmp_path, capsys):
+    huge = ["tables.user.rows=20000000000", "planner.device=cuda", "planner.ranks=4"]
+    huge += ["planner.hbm=72GiB", "planner.host=2TiB", f"output_dir={tmp_path}"]
+    plan_command(quickstart(*huge))
+    assert "20,000,000,000 x 16" in capsys.readouterr().out
+    assert (tmp_path / "plan.html").read_text().count("<svg") == 3
+    cuda, profile = torch.device("cuda"), f"planner.profile={tmp_path / 'profile.json'}"
+    first = plan_job(quickstart(*huge), 4, cuda)
+    assert plan_job(quickstart(*huge, profile, "planner.sample_batches=0"), 4, cuda) == first
+    saved = quickstart(*huge, f"planner.plan={tmp_path / 'plan.yaml'}", "planner.sample_batches=0")
+    assert placements(plan_job(saved, 4, cuda)) == placements(first)
+    with pytest.raises(ValueError, match="for 4 ranks, not 2"):
+        plan_job(saved, 2, cuda)
+
+
+def test_an_edited_plan_is_followed_and_not_overwritten(tmp_path):
+    path, text = tmp_path / "plan.yaml", "version: 1\ntables: {city: {cache_fraction: 0.5}}\n"
+    path.write_text(text)
+    job = quickstart(f"planner.plan={path}", f"output_dir={tmp_path}")
+    plan_command(job)
+    assert path.read_text() == text
+    assert placements(plan_job(job, 1, CPU))["city"] == ("cached", 0.5)
+
+
+@pytest.mark.parametrize(
+    ("override", "error", "message"),
+    [
+        ("planner.hbm=1MiB", DoesNotFitError, r"HBM is short by(.|\n)*would fit with hbm: "),
+        (
+            "planner.tables.usr.skew=1",
+            ValueError,
+            "'usr', which does not exist; did you mean 'user'",
+        ),
+        ("planner.tables.session.placement=hbm", ValueError, "'session'.* hbm, but .* uvm"),
+        (
+            "planner.tables.session.cache_fraction=0.1",
+            ValueError,
+            "'session': cache_fraction needs",
+        ),
+        ("planner.tables.user.placement=ssd", ValueError, "'ssd' is not one of hbm, uvm, cached"),
+        ("planner.plan=missing.yaml", FileNotFoundError, "missing.yaml"),
+    ],
+)
+def test_mistakes_get_one_message(override, error, message):
+    with pytest.raises(error, match=message):
+        plan_job(quickstart("planner.sample_batches=0", override), 1, CPU)
