@@ -63,7 +63,7 @@ class Encoder(nn.Module):
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        table = EmbeddingConfig(ITEMS, DIM, "items", feature_names=["item"])
+        table = EmbeddingConfig(ITEMS, DIM, "history", feature_names=["item"])
         self.tables = EmbeddingCollection([table], device=torch.device("meta"))
         self.encoder = Encoder()
 
@@ -82,10 +82,10 @@ def main(folder=None):
     model = Model()
     plan = construct_module_sharding_plan(
         model.tables,
-        {"items": row_wise(compute_kernel="fused_uvm_caching")},
+        {"history": row_wise(compute_kernel="fused_uvm_caching")},
         device_type=device.type,
     )
-    plan["items"].cache_params = CacheParams(load_factor=0.05)
+    plan["history"].cache_params = CacheParams(load_factor=0.05)
     model = DistributedModelParallel(
         model,
         device=device,

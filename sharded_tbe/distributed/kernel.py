@@ -21,6 +21,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 from sharded_tbe.distributed.settings import HYPERPARAMETERS, Options, Settings, read_settings
 from sharded_tbe.module import TableBatchedEmbedding
 from sharded_tbe.shards import check_window_closed, drop_window
+from sharded_tbe.storage.host import HostMemory
 from sharded_tbe.tables import Table
 
 
@@ -62,8 +63,9 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
             )
             for table, own in zip(config.embedding_tables, settings, strict=True)
         ]
-        shared = next((own for own in settings if own.placement != "hbm"), settings[0])
-        cache = dataclasses.replace(site.options.cache, **shared.cache_changes)
+        shared = next((own for own in settings if own.cache_changes), settings[0])
+        options = dict(vars(site.options))
+        options["cache"] = dataclasses.replace(site.options.cache, **shared.cache_changes)
         self.tbe = TableBatchedEmbedding(
             tables,
             optimizer=shared.optimizer,
@@ -74,7 +76,7 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
             output_dtype=shared.output_dtype,
             stochastic_rounding=shared.stochastic_rounding,
             bounds_check=shared.bounds_check,
-            **vars(site.options) | {"cache": cache},
+            **options,
         )
         self._views_out = False
         # TorchRec draws the weights here and again in `init_fn`. So do we: one seed, one model.
@@ -110,11 +112,12 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
 
     def release_views(self) -> None:
         """Make the views that TorchRec holds safe to read and write."""
+        self._await_writes()
         self.tbe.flush()
         self._views_out = True
 
     def _await_writes(self) -> None:
-        # Views are written on the user's stream, and a pipeline may next call us on another.
+        # Views are written on the user's stream; the next user may be another one, or the host.
         if self._views_out:
             self._views_out = False
             if self.tbe.device.type == "cuda":
@@ -141,12 +144,12 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
 
     def split_embedding_weights(self) -> list[torch.Tensor]:
         self._views_out = True
-        return [_on_device(view, self.tbe.device) for view in self.tbe.split_embedding_weights()]
+        return [_on_device(view, self.tbe) for view in self.tbe.split_embedding_weights()]
 
     def get_optimizer_state(self) -> list[dict[str, torch.Tensor]]:
         self._views_out = True
         return [
-            {name: _on_device(view, self.tbe.device) for name, view in state.items()}
+            {name: _on_device(view, self.tbe) for name, view in state.items()}
             for state in self.tbe.get_optimizer_state()
         ]
 
@@ -197,7 +200,7 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         for name, count in self.table_name_to_count.items():
             first = weights[names.index(name)]
             size = count * first.numel()
-            flat = _on_device(first.as_strided((size,), (1,)), self.tbe.device)
+            flat = _on_device(first.as_strided((size,), (1,)), self.tbe)
             parameter = TableBatchedEmbeddingSlice(flat, 0, size, count * len(first), first.size(1))
             parameter._in_backward_optimizers = [
                 FusedOptimizer(self._config, self, self._pg, name, parameter, on_device, states)
@@ -228,8 +231,8 @@ class FusedOptimizer(EmbeddingFusedOptimizer):
 class _MappedMemory:
     """Device-mapped host memory, which unified addressing lets a GPU use at the same address."""
 
-    def __init__(self, view: torch.Tensor) -> None:
-        self.owner = view
+    def __init__(self, view: torch.Tensor, host: HostMemory) -> None:
+        self.owners = view, host  # the memory, and its mapping: a state dict may outlive its model
         self.__cuda_array_interface__ = {
             "shape": (view.nbytes,),
             "typestr": "|u1",
@@ -238,17 +241,18 @@ class _MappedMemory:
         }
 
 
-def _on_device(view: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The same memory as a tensor on `device`, as FBGEMM presents its host tables.
+def _on_device(view: torch.Tensor, module: TableBatchedEmbedding) -> torch.Tensor:
+    """The same memory as a tensor on the module's device, as FBGEMM presents its host tables.
 
     A `ShardedTensor` refuses a shard that is not on its placement's device, and TorchRec's
     `module.to(device)` would copy a CPU parameter into device memory.
     """
+    device = module.device
     if view.device.type == device.type:
         return view
     if view.numel() == 0:
         return torch.empty_like(view, device=device)
-    memory = torch.as_tensor(_MappedMemory(view), device=device)
+    memory = torch.as_tensor(_MappedMemory(view, module._storage.host), device=device)
     return memory.view(view.dtype).view(view.shape)
 
 

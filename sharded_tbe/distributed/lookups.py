@@ -1,5 +1,6 @@
 """A rank's lookups for one sharding type: our kernels, fed the same tensors twice."""
 
+import copy
 import dataclasses
 import weakref
 from typing import Any
@@ -46,7 +47,8 @@ class Lookup:
     def _split(self, features: KeyedJaggedTensor) -> list[KeyedJaggedTensor]:
         """Each group's features. A module knows a prefetch by its tensors, so keep to those."""
         if len(self._emb_modules) == 1:
-            return [features]
+            features.offsets()  # computed once, and kept
+            return [copy.copy(features)]  # TorchRec replaces a weighted group's weights
         groups = self._prefetched.pop(features, None)
         if groups is None:
             return features.split(self._feature_splits)
@@ -99,20 +101,17 @@ def merge_groups(configs: list[GroupedEmbeddingConfig]) -> list[GroupedEmbedding
 def _can_share_module(*configs: GroupedEmbeddingConfig) -> bool:
     if any(config.compute_kernel != EmbeddingComputeKernel.FUSED for config in configs):
         return False
-    modules, caches = [], []
+    modules, caches, widths = set(), set(), set()
     for config in configs:
-        tables = [(table, table_settings(table)) for table in config.embedding_tables]
-        table, own = tables[0]
-        params = table.fused_params or {}
-        modules.append(
-            (
-                config.pooling,
-                dataclasses.replace(own, placement="hbm", cache_fraction=None, cache_changes={}),
-                params.get("_batch_key"),
-                table.name if params.get("use_one_tbe_per_table") else None,
-            )
-        )
-        # A slot is as wide as the widest table, so a join could outgrow the planned memory.
-        if host := [(t.local_cols, s.cache_changes) for t, s in tables if s.placement != "hbm"]:
-            caches.append(max(host, key=lambda entry: entry[0]))
-    return modules[0] == modules[1] and all(cache == caches[0] for cache in caches)
+        width = 0
+        for table in config.embedding_tables:
+            own, params = table_settings(table), table.fused_params or {}
+            apart = params.get("_batch_key"), params.get("use_one_tbe_per_table") and table.name
+            dtypes = own.weights_dtype, own.output_dtype, own.stochastic_rounding
+            modules.add((config.pooling, own.optimizer, own.bounds_check, dtypes, apart))
+            caches.add(tuple(own.cache_changes.items()))
+            if own.placement != "hbm":
+                width = max(width, table.local_cols)
+        widths.add(width)
+    # A slot is as wide as the widest table, so joining two widths could outgrow the planned memory.
+    return len(modules) == 1 and len(caches - {()}) <= 1 and len(widths - {0}) <= 1

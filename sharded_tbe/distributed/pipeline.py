@@ -19,6 +19,7 @@ from torchrec.distributed.types import NoWait
 
 from sharded_tbe.distributed.lookups import Lookup
 from sharded_tbe.distributed.sharders import collections, embedding_modules
+from sharded_tbe.shards import drop_window
 
 
 @dataclass
@@ -105,7 +106,10 @@ class PrefetchPipeline(TrainPipeline):
             self._step()
 
     def reset(self) -> None:
-        """Drop the queued batches."""
+        """Drop the queued batches and any partial accumulation window, as after a load."""
+        for module in embedding_modules(self._model):
+            drop_window(module)
+        self.pending_gradients = 0
         self._queue.clear()
         self._exhausted = None
 

@@ -117,6 +117,7 @@ def read_settings(
         fraction = params.pop("cache_load_factor", None)
         if placement == "cached" and fraction is not None and not 0 < fraction <= 1:
             raise ValueError(f"cache_load_factor must be above 0 and at most 1, not {fraction}")
+        cache_changes = _pop_cache_changes(params)
         settings = Settings(
             optimizer=_pop_optimizer(params),
             weights_dtype=dtype,
@@ -127,7 +128,7 @@ def read_settings(
             ),
             placement=placement,
             cache_fraction=fraction if placement == "cached" else None,
-            cache_changes=_pop_cache_changes(params),
+            cache_changes=cache_changes if placement == "cached" else {},
         )
         if params:
             raise ValueError(f"unknown or unsupported fused_params: {', '.join(sorted(params))}")

@@ -92,6 +92,7 @@ class Collection:
     _lookups: list[nn.Module]
     _device: torch.device | None
     _env: ShardingEnv
+    _table_name_to_config: dict[str, Any]
 
     def __init__(
         self,
@@ -116,7 +117,7 @@ class Collection:
         groups = super().create_grouped_sharding_infos(*args, **kwargs)  # type: ignore[misc]
         for infos in groups.values():
             for info in infos:
-                _check_table(info)
+                _check_table(self._table_name_to_config[info.embedding_config.name], info)
                 if not info.param.requires_grad:
                     self._frozen.add(info.embedding_config.name)
         return groups
@@ -243,9 +244,8 @@ class SequenceSharder(Sharder, EmbeddingCollectionSharder):
         return SequenceCollection(*args, use_index_dedup=self._use_index_dedup, **kwargs)
 
 
-def _check_table(info: Any) -> None:
-    config, plan = info.embedding_config, info.param_sharding
-    table = f"table {config.name!r}"
+def _check_table(config: Any, info: Any) -> None:
+    plan, table = info.param_sharding, f"table {config.name!r}"
     for flag in UNSUPPORTED_TABLE_FLAGS:
         if getattr(config, flag, False):
             raise ValueError(f"{table}: {flag} is not supported")

@@ -269,11 +269,13 @@ class Run:
         dense=torch.optim.SGD,
         weighted=False,
         load=True,
+        env=None,
         **options,
     ):
         self.world = world
         self.model = DistributedModelParallel(
             Model(collection(specs, weighted) if sparse is None else sparse),
+            env=env,
             device=world.device,
             plan=plan_of(world, specs),
             sharders=sharders(fused_params, **options),
@@ -321,6 +323,8 @@ def local_parts(state):
 
 
 def assert_close(actual, expected, tolerance=2e-5):
+    if tolerance and torch.cuda.is_available():
+        tolerance = max(tolerance, 2e-5)  # there FBGEMM hands a bag's ids to ranks in any order
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
 
 

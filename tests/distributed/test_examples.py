@@ -33,4 +33,4 @@ def test_the_one_line_changes_no_loss(device, tmp_path):
 def test_the_sequence_model_learns_and_saves(device, tmp_path):
     curve = losses(device, ROOT / "examples" / "torchrec_sequence.py", tmp_path / "saved")
     assert curve[-1] < 0.8 * curve[0]
-    assert checkpoint.Reader(tmp_path / "saved").tables["items"].shape == (100_000, 16)
+    assert checkpoint.Reader(tmp_path / "saved").tables["history"].shape == (100_000, 16)

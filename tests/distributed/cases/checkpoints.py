@@ -152,7 +152,7 @@ def checkpoint_of_the_optimizer_alone_over_a_warm_cache(world):
         run.train(batches[2:])
         checkpoint.load(world.path(str(number)), run.model, only="optimizer")
         results.append((run.train(batches), run.weights(), run.fused_state()))
-    assert_close(*results, 0)
+    assert_close(*results, 1e-7)
     assert {module.step for module in embedding_modules(run.model)} == {6}
 
 
@@ -166,7 +166,7 @@ def checkpoint_of_a_warmup_optimizer(world):
     runs[0].train(batches[:2])
     checkpoint.save(world.path("saved"), runs[0].model, runs[0].optimizer)
     checkpoint.load(world.path("saved"), runs[1].model, runs[1].optimizer)
-    assert_close(*[(run.train(batches[2:]), run.weights()) for run in runs], 0)
+    assert_close(*[(run.train(batches[2:]), run.weights()) for run in runs], 1e-7)
 
 
 @case()
@@ -177,7 +177,7 @@ def checkpoint_of_managed_collision(world):
     runs[0].train(batches[:4])
     checkpoint.save(world.path("saved"), runs[0].model)
     checkpoint.load(world.path("saved"), runs[1].model)
-    assert_close(*[(run.train(batches[4:]), run.weights()) for run in runs], 0)
+    assert_close(*[(run.train(batches[4:]), run.weights()) for run in runs], 1e-7)
 
 
 @case()

@@ -1,11 +1,15 @@
 """What TorchRec programs do around their sharders."""
 
+import gc
 import warnings
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torchrec
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import CacheAlgorithm
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torchrec.distributed import DistributedModelParallel
@@ -16,10 +20,9 @@ from torchrec.distributed.fbgemm_qcomm_codec import (
     get_qcomm_codecs_registry,
 )
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
 from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
-from torchrec.distributed.types import CacheParams
+from torchrec.distributed.types import CacheParams, ShardingEnv
 from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.modules.mc_embedding_modules import ManagedCollisionEmbeddingBagCollection
@@ -31,7 +34,7 @@ from torchrec.modules.mc_modules import (
 
 from sharded_tbe import checkpoint
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
-from tests.distributed.cases.registry import NCCL, case
+from tests.distributed.cases.registry import GLOO, NCCL, case
 from tests.distributed.support import (
     ADAGRAD,
     ADAM,
@@ -46,6 +49,7 @@ from tests.distributed.support import (
     collection,
     initial_weights,
     local_parts,
+    sharding_of,
     stock_run,
     stock_sharders,
     three,
@@ -172,6 +176,17 @@ def accumulation_equals_one_large_batch(world, optimizer):
 
 
 @case()
+def a_pipeline_reset_drops_queued_batches_and_the_window(world):
+    batches = batches_of(world, MIXED, steps=5)
+    runs = [Run(world, MIXED, accumulate=2) for _ in range(2)]
+    fresh, used = (PrefetchPipeline(run.model, run.optimizer, world.device) for run in runs)
+    used.progress(iter(batches[1:]))
+    used.reset()
+    results = [drain(each, batches[:2])[0] for each in (fresh, used)]
+    assert_close((results[0], runs[0].weights()), (results[1], runs[1].weights()))
+
+
+@case()
 def a_load_drops_held_gradients_and_warm_rows(world):
     specs = three("column_wise")
     batches = batches_of(world, specs, steps=4)
@@ -274,15 +289,14 @@ def index_dedup(world):
 
 
 def wrapping_sharders(fused_params):
-    bags, sequences = stock_sharders(fused_params)
+    bags, _ = stock_sharders(fused_params)
     return [
         FeatureProcessedEmbeddingBagCollectionSharder(bags),
         ManagedCollisionEmbeddingBagCollectionSharder(bags),
-        ManagedCollisionEmbeddingCollectionSharder(sequences),
     ]
 
 
-def position_weighted(world, specs):
+def position_weighted(specs):
     processors = PositionWeightedModuleCollection({spec.keys[0]: 4 for spec in specs})
     return FeatureProcessedEmbeddingBagCollection(collection(specs, weighted=True), processors)
 
@@ -298,25 +312,38 @@ def managed_collision(world, specs):
     )
 
 
-@case("position_weighted", "managed_collision")
-def wrapped_collection(world, wrapper):
-    wrap = {"position_weighted": position_weighted, "managed_collision": managed_collision}[wrapper]
-    specs = three("row_wise" if wrap is managed_collision else "table_wise")
-    specs = [replace(spec, rows=8) for spec in specs]
-    raw = [replace(spec, rows=500) for spec in specs] if wrap is managed_collision else specs
-    results = []
-    for sharders, placed in [
-        (get_sharders, specs),
-        (wrapping_sharders, [replace(spec, placement="hbm") for spec in specs]),
-    ]:
+@case()
+def feature_processors(world):
+    specs, results, counts = three("table_wise"), [], []
+    batches = batches_of(world, specs, steps=5)
+    in_hbm = three("table_wise", ["hbm"] * 3)
+    for placed, sharders in (specs, get_sharders), (in_hbm, wrapping_sharders):
         torch.manual_seed(0)
-        run = Run(world, placed, sharders=sharders, sparse=wrap(world, specs), load=False)
-        outputs = run.train(batches_of(world, raw, steps=5))
+        run = Run(world, placed, sharders=sharders, sparse=position_weighted(specs), load=False)
+        outputs, _ = drain(PrefetchPipeline(run.model, run.optimizer, world.device), batches)
         results.append((outputs, run.weights(), run.fused_state()))
-        modules = embedding_modules(run.model)
-        results[-1] += (int(bool(modules) == (sharders is get_sharders)),)
+        counts.append(prepared_batches(run))
     assert_close(*results)
-    assert results[0][-1]
+    assert counts == [{5}, set()]
+
+
+@case()
+def managed_collision_evicts_rows(world):
+    specs = [replace(spec, rows=8) for spec in three("row_wise")]
+    batches = batches_of(world, [replace(spec, rows=500) for spec in specs], steps=5)
+    in_hbm = [replace(spec, placement="hbm") for spec in specs]
+    oracle = wrapping_sharders if world.cuda else get_sharders  # FBGEMM cannot evict on CPU
+    runs = [
+        Run(world, placed, sharders=sharders, sparse=managed_collision(world, specs), load=False)
+        for placed, sharders in [(specs, get_sharders), (in_hbm, oracle)]
+    ]
+    assert_close(*[(run.train(batches), run.weights(), run.fused_state()) for run in runs])
+
+    runs[0].model.module.sparse._evict({"c": torch.tensor([1, 3], device=world.device)})
+    (module,) = embedding_modules(runs[0].model)
+    assert module.split_embedding_weights()[2][[1, 3]].unique().tolist() == [0.25]
+    sums = module.get_optimizer_state()[2]["sum"]
+    assert sums[3] == 0 < sums.max()
 
 
 @case()
@@ -340,7 +367,7 @@ def a_refused_setting_fails_on_ranks_without_the_table(world):
 def state_dicts_move_to_and_from_stock_torchrec(world):
     specs = [*three("row_wise"), Spec("d", "column_wise", "cached")]
     batches = batches_of(world, specs, steps=4)
-    params = ADAM if world.cuda else ADAGRAD | {"optimizer": ADAM["optimizer"].EXACT_ADAGRAD}
+    params = ADAM if world.cuda else ADAGRAD | {"optimizer": EmbOptimType.EXACT_ADAGRAD}
     results = []
     for first, second in (Run, stock_run), (stock_run, Run):
         source, target = first(world, specs, params), second(world, specs, params)
@@ -365,3 +392,52 @@ def views_of_host_tables_are_not_copies(world):
         for tensor in state[key].local_shards()[0].tensor, dict(run.model.named_parameters())[key]:
             assert (tensor.data_ptr(), tensor.device) == (view.data_ptr(), world.device)
         assert_parts_of(local_parts({key: state[key]}), {key: view.cpu()}, 0)
+
+
+@case(ranks=(1,))
+def a_state_dict_outlives_its_model(world):
+    specs = three("table_wise")
+    state = Run(world, specs).model.state_dict()
+    gc.collect()
+    for key, expected in initial_weights(specs).items():
+        if key != "head.scale":  # a kernel reads it, where a copy would not need the mapping
+            assert_close(state[key].local_shards()[0].tensor.neg().cpu(), -expected, 0)
+
+
+@case()
+def torch_checkpoint_of_state_dicts_from_stock_torchrec(world):
+    specs = three("row_wise")
+    batches = batches_of(world, specs)
+    source, target = stock_run(world, three("table_wise")), Run(world, specs, load=False)
+    source.train(batches)
+    target.train(batches[:1])
+    dcp.save(source.model.state_dict(), checkpoint_id=world.path("saved"))
+    state = target.model.state_dict()
+    dcp.load(state, checkpoint_id=world.path("saved"))
+    target.model.load_state_dict(state)
+    assert_close(target.train(batches[:1]), source.train(batches[:1]))
+
+
+@case(backends=GLOO)
+def state_dicts_of_dtensors(world):
+    specs = three("row_wise")
+    env = ShardingEnv(world.size, world.rank, dist.group.WORLD, output_dtensor=True)
+    plain, run = Run(world, specs), Run(world, specs, env=env)
+    for each in plain, run:
+        each.train(batches_of(world, specs))
+    key = "sparse.embedding_bags.c.weight"
+    (shard,) = run.model.state_dict()[key].to_local().local_shards()
+    assert_close(shard, plain.model.state_dict()[key].local_shards()[0].tensor)
+
+
+@case(backends=GLOO)
+def resharding_in_place(world):
+    specs = three("table_wise")
+    batches = batches_of(world, specs, steps=4)
+    plain, run = Run(world, specs, SGD), Run(world, specs, SGD)
+    for each in plain, run:
+        each.train(batches[:2])
+    run.model.reshard({"sparse": (0, {"c": sharding_of(world, replace(specs[2], home=1))})})
+    assert_close(run.train(batches[2:]), plain.train(batches[2:]))
+    (module,) = embedding_modules(run.model)
+    assert [table.name for table in module.tables] == [["a"], ["b", "c"]][world.rank]
