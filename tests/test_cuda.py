@@ -76,11 +76,12 @@ def test_batches_of_half_a_million_ids(placement, ahead):
     """At this size every kernel has many programs, and the sort runs beside the forward pass."""
     rows = (3_000_000, 100_000, 7)
     tbe = make_module("cuda", placement, rows=rows, cache=Cache(rows=200_000))
-    twin = make_module("cpu", "hbm", rows=rows)
+    twin = make_module("cpu", placement, rows=rows, cache=Cache(rows=200_000))
     twin.load_state_dict(tbe.state_dict())
     batches = [random_batch(seed, rows=rows, size=16384, longest=20) for seed in range(4)]
     actual = train(tbe, [batch.to("cuda") for batch in batches], ahead), snapshot(tbe)
-    assert_close(actual, (train(twin, batches), snapshot(twin)))
+    assert_close(actual, (train(twin, batches, ahead), snapshot(twin)))
+    assert tbe.cache_stats() == twin.cache_stats()
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

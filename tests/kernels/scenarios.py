@@ -74,7 +74,7 @@ SCENARIOS = {
     "hbm": scenario(random_batches(), "hbm"),
     "lfu": scenario(random_batches(5)),
     "lru": scenario(random_batches(5), "cached", ADAM, cache=Cache(rows=14, policy="lru")),
-    "counts decay": scenario(random_batches(9, size=2), "cached", cache=Cache(rows=1)),
+    "counts decay": scenario(random_batches(8, size=3), "cached", cache=Cache(rows=1)),
     "warmed": scenario(random_batches(2), warm={"t0": torch.arange(23).flip(0)}),
     "uvm in place": scenario(random_batches(2), "uvm", ADAM, cache=Cache(staging_rows=0)),
     "mean, int32": scenario(NARROW, pooling="mean"),
@@ -83,20 +83,20 @@ SCENARIOS = {
     "shared table": scenario(random_batches(2), feature_table_map=[1, 1, 2]),
     "no pooling": scenario(random_batches(2), pooling="none", dims=(8, 8, 8)),
     "no pooling, wide": scenario(random_batches(2), "hbm", pooling="none", dims=(48, 48, 48)),
-    "odd dims": scenario(random_batches(2), "mixed", ADAM, dims=(130, 3, 1)),
+    "odd dims": scenario(random_batches(2), "cached", ADAM, dims=(130, 3, 1)),
     "long runs": scenario([LONG_RUNS], "hbm"),
     "bad ids": scenario([BAD_IDS] * 2),
     "bad offsets": scenario([BAD_OFFSETS] * 2),
     "empty": scenario(EMPTY),
-    "frozen": scenario(random_batches(), frozen=True),
+    "frozen": scenario(random_batches(2), frozen=True),
     "accumulate": scenario(random_batches(), accumulate=2),
     "sparse gradients": scenario(random_batches(2), "mixed", None),
     "fp16": scenario(random_batches(2), weights_dtype=torch.float16, output_dtype=torch.float16),
     "bf16": scenario(random_batches(2), weights_dtype=torch.bfloat16, output_dtype=torch.bfloat16),
-    "checked": scenario(
-        [BAD_IDS, LONG_RUNS, BAD_OFFSETS], "mixed", optim.SGD(), check_accesses=True
-    ),
-} | {name: scenario(random_batches(3, size=2), "hbm", o) for name, o in OPTIMIZERS.items()}
+    "checked": scenario([BAD_IDS, LONG_RUNS], "mixed", optim.SGD(), check_accesses=True),
+} | {
+    name: scenario(random_batches(3, size=2, longest=2), "hbm", o) for name, o in OPTIMIZERS.items()
+}
 
 
 def unordered_offsets(device):

@@ -1,0 +1,71 @@
+"""The rule that makes prefetching safe beside a running model, checked where nothing can race.
+
+On the CPU a row that moves at the wrong moment changes no result, so these read the cache's index.
+"""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sharded_tbe import Cache
+from sharded_tbe.kernels.rows import PENDING
+from sharded_tbe.storage.pipeline import WINDOW
+from tests.support import batch_of, make_module
+
+ROWS = 10
+
+
+def cached(slots, policy="lfu"):
+    return make_module(
+        "cpu", "cached", rows=[ROWS], dims=[4], cache=Cache(rows=slots, policy=policy)
+    )
+
+
+def whereabouts(tbe):
+    """The slot that a kernel would use for each row, or -1 for host memory."""
+    index = tbe._storage.rows.index
+    return index.where((index >= 0) & (index < PENDING.value), -1)
+
+
+@pytest.mark.parametrize("policy", ["lfu", "lru"])
+@settings(max_examples=50)
+@given(slots=st.integers(1, 6), data=st.data())
+def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
+    tbe, flight = cached(slots, policy), []  # each batch, with its output once it has one
+    for _ in range(WINDOW - 4):
+        batch = batch_of([data.draw(st.lists(st.integers(0, ROWS - 1), min_size=1, max_size=4))])
+        before = whereabouts(tbe)
+        batch.prefetch(tbe)
+        after = whereabouts(tbe)
+        for earlier, _ in flight:
+            assert after[earlier.indices].equal(before[earlier.indices])
+        resident = (after >= 0).nonzero()[:, 0]
+        assert tbe._storage.slots.keys[after[resident]].tolist() == resident.tolist()
+        flight.append((batch, None))
+        for pick in data.draw(st.lists(st.integers(0, 3), max_size=4)):
+            if flight:
+                batch, output = flight.pop(pick % len(flight))
+                if output is None:
+                    flight.insert(0, (batch, batch.forward(tbe)))
+                else:
+                    output.sum().backward()
+
+
+@pytest.mark.parametrize("used", [True, False], ids=["used", "expired"])
+def test_a_row_in_use_in_host_memory_moves_with_the_model(used):
+    tbe = cached(1)
+    first, stranded, late = batch_of([[0]]), batch_of([[1]]), batch_of([[1]])
+    first.prefetch(tbe)
+    output = stranded.forward(tbe)
+    first.train(tbe)
+    late.prefetch(tbe)
+    assert whereabouts(tbe)[1] == -1
+    if used:
+        late.train(tbe)
+        # The stranded batch now uses the slot, and so holds it.
+        batch_of([[2]]).train(tbe)
+    else:
+        for _ in range(WINDOW + 1):
+            batch_of([[]]).train(tbe)
+    assert whereabouts(tbe)[1] == 0
+    output.sum().backward()
