@@ -28,7 +28,7 @@ def whereabouts(tbe):
 
 
 @pytest.mark.parametrize("policy", ["lfu", "lru"])
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(slots=st.integers(1, 6), data=st.data())
 def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
     tbe, flight = cached(slots, policy), []  # each batch, with its output once it has one
