@@ -25,9 +25,8 @@ from sharded_tbe.jobs.trainer import Trainer
 
 
 @contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Collect SIGTERM and Ctrl-C instead of dying. A second Ctrl-C does interrupt."""
-    caught: list[int] = []
+def _noting_signals(caught: list[int]) -> Iterator[None]:
+    """Hold SIGTERM and Ctrl-C in `caught` instead of dying. A second Ctrl-C does interrupt."""
 
     def note(number: int, frame: object) -> None:
         # torchrun repeats to its ranks the Ctrl-C that they may have had from the terminal.
@@ -39,7 +38,8 @@ def _noting_signals() -> Iterator[list[int]]:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 stack.callback(signal.signal, number, signal.signal(number, note))
-        yield caught
+        yield
+    caught.clear()
 
 
 class Loop:
@@ -56,12 +56,13 @@ class Loop:
             reporter.say(f"Resuming from step {progress.step:,} in {self.job.output_dir}")
         self._epoch_rows = dataset.rows("train")
         self._first_step = self._saved_step = progress.step
+        self._caught: list[int] = []
         self._evaluated: tuple[int, dict[str, float | None]] = (-1, {})
         self._start_window()
 
     def run(self) -> dict[str, Any] | signal.Signals:
         job, progress = self.job, self.progress
-        with _noting_signals() as caught, contextlib.closing(self._steps()) as steps:
+        with _noting_signals(self._caught), contextlib.closing(self._steps()) as steps:
             for step in steps:
                 self.deltas.after_step(step)
                 if step % job.train.log_every == 0:
@@ -70,7 +71,7 @@ class Loop:
                     self._evaluate()
                 if job.checkpoint.every and step % job.checkpoint.every == 0:
                     self._save()
-                if number := self.ranks.max(caught[0] if caught else 0):
+                if number := self._signal():
                     self._save()
                     self.reporter.say(
                         f"Stopped by {signal.Signals(number).name}, with a checkpoint of step "
@@ -99,6 +100,10 @@ class Loop:
                 write_text(path, json.dumps(results, indent=2) + "\n")
         self.reporter.say(f"Wrote {path}")
         return results
+
+    def _signal(self) -> int:
+        """The number of a signal that any rank has caught, or 0."""
+        return self.ranks.max(max(self._caught, default=0))
 
     def _batches(self, split: Split, epochs: range, start: int) -> Generator[Batch, None, None]:
         ranks = self.ranks
@@ -184,9 +189,12 @@ class Loop:
         if self._evaluated[0] != step:
             self._report()
             with contextlib.closing(self._batches("eval", range(1), 0)) as batches:
-                self._evaluated = step, self.trainer.evaluate(batches)
-            with self.ranks.together():
-                self.reporter.record("eval", *self._evaluated)
+                # A signal leaves little time for the checkpoint, so it cuts the evaluation short.
+                until_signal = itertools.takewhile(lambda _: not self._signal(), batches)
+                self._evaluated = step, self.trainer.evaluate(until_signal)
+            if not self._signal():
+                with self.ranks.together():
+                    self.reporter.record("eval", *self._evaluated)
             self._start_window()
         return self._evaluated[1]
 

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import rich
 from rich import progress
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from sharded_tbe.jobs.config import Job
 
@@ -73,15 +76,13 @@ class Reporter:
         if not step:
             for old in events.glob("events.out.tfevents.*"):
                 old.unlink()
-        self._board = None
-        if job.train.tensorboard:
-            from torch.utils.tensorboard import SummaryWriter
-
-            with writing(events):
-                self._board = SummaryWriter(str(events), purge_step=step + 1, flush_secs=10)
+        self._events = events / f"events.out.tfevents.{time.time():.6f}"
+        self._tensorboard = job.train.tensorboard
+        self._add_event(file_version="brain.Event:2")
+        self._add_event(step=step + 1, session_log={"status": "START"})  # hides later steps
         self._bar = progress.Progress(
             progress.TextColumn("step {task.fields[step]:,}"),
-            progress.BarColumn(bar_width=16),
+            progress.BarColumn(bar_width=10),
             progress.TaskProgressColumn(),
             progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
             progress.TextColumn("{task.description}"),
@@ -100,10 +101,9 @@ class Reporter:
     def record(self, split: str, step: int, values: Mapping[str, Any]) -> None:
         with writing(self._lines), self._lines.open("a") as file:
             file.write(json.dumps({"split": split, "step": step, **values}) + "\n")
-        if self._board is not None:
-            for key, value in values.items():
-                if value is not None:
-                    self._board.add_scalar(f"{split}/{key}", value, step)
+        known = {key: value for key, value in values.items() if value is not None}
+        scalars = [{"tag": f"{split}/{key}", "simple_value": n} for key, n in known.items()]
+        self._add_event(step=step, summary={"value": scalars})
         if split == "train" and not self._bar.disable:
             self._bar.update(self._task, description=summarize(values))
         else:
@@ -112,5 +112,12 @@ class Reporter:
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        if self._board is not None:
-            self._board.close()
+
+    def _add_event(self, **fields: Any) -> None:
+        """Not through `SummaryWriter`, whose thread dies with a traceback on a full disk."""
+        if self._tensorboard:
+            with writing(self._events):
+                self._events.parent.mkdir(exist_ok=True)
+                with self._events.open("ab") as file:
+                    event = Event(wall_time=time.time(), **fields)
+                    RecordWriter(file).write(event.SerializeToString())

@@ -16,6 +16,7 @@ from sharded_tbe.jobs.train import train
 from tests.jobs.support import records, saved_weights, small_job, write_config
 from tests.jobs.test_train import CLOSE, assert_matches_torch, on
 
+IN_RAM = "tables.item.placement=hbm", "tables.user.placement=hbm"  # no mapped files
 LONG = "train.epochs=6", "train.accumulate=2", "train.log_every=1", "optimizer.tables.name=adam"
 
 
@@ -110,9 +111,25 @@ def test_a_signal_writes_a_checkpoint(tmp_path, start, number):
     assert train(small_job(tmp_path, *longer))["resumed_from"] == step
 
 
+def test_sigterm_does_not_wait_for_an_evaluation(tmp_path, start):
+    job = small_job(tmp_path)
+    process = start("data.synthetic.rows=100000000000", "train.eval_every=1")
+    lines = job.output_dir / "metrics.jsonl"
+    wait_for(lambda: lines.exists() and lines.stat().st_size, process)
+    process.terminate()
+    assert finish(process) == 143
+    assert folders(job) == ["step-00000001"] and not records(job, "eval")
+
+
+def test_a_disk_that_reports_fill_is_one_message(tmp_path, start):
+    reports = "train.tensorboard=true", "train.log_every=1", "train.epochs=1000"
+    assert finish(start(*IN_RAM, *reports, file_limit=5000)) == 1
+    (message,) = (tmp_path / "stderr").read_text().splitlines()
+    assert re.match("error: cannot write .*: File too large", message)
+
+
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, start):
-    in_ram = [f"tables.{name}.placement=hbm" for name in ("item", "user")]
-    in_ram += ["tables.item.cache_fraction=null", "checkpoint.keep=1"]
+    in_ram = *IN_RAM, "checkpoint.keep=1"
     job = small_job(tmp_path, *in_ram)
     train(small_job(tmp_path, *in_ram, "train.max_steps=5"))
     assert finish(start(*in_ram, file_limit=50_000)) == 1

@@ -115,15 +115,19 @@ def test_autocast_is_near_float32_but_not_equal(tmp_path, device):
 def test_reports(tmp_path, capsys):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    job = small_job(tmp_path, "train.log_every=5", "train.eval_every=10", "train.tensorboard=true")
+    reports = "train.log_every=5", "train.eval_every=10", "train.tensorboard=true"
+    train(small_job(tmp_path, *reports, "train.max_steps=5"))
+    # Reports that no checkpoint covers, as a killed job leaves them.
+    train(small_job(tmp_path, *reports, "train.max_steps=13", "checkpoint.at_end=false"))
+    job = small_job(tmp_path, *reports)
     results = train(job)
     training, evaluations = records(job, "train"), records(job, "eval")
     assert [line["step"] for line in training] == [5, 10, 15, 20]
-    assert [line["step"] for line in evaluations] == [10, 20]
+    assert [line["step"] for line in evaluations] == [5, 10, 20]
     assert evaluations[-1]["auc"] == results["auc"]
     # item, history and user look up 5 ids a row outside HBM; a batch ahead may count early.
     assert sum(line["cache_requested_ids"] for line in training) == pytest.approx(
-        2 * 577 * 5, abs=64 * 5
+        2 * 577 * 5, abs=2 * 64 * 5
     )
     assert all(0 < line["cache_hit_rate"] < 1 < line["rows_per_second"] for line in training)
     board = EventAccumulator(str(job.output_dir / "tensorboard")).Reload()
@@ -187,7 +191,7 @@ def test_criteo_sample(tmp_path, shared_data):
     ("config", "file", "least"),
     [
         ("avazu", "avazu_sample.csv.gz", 0.66),
-        ("movielens", "movielens/ratings_with_lists.parquet", 0.66),
+        ("movielens", "movielens/ratings_with_lists.parquet", 0.7),
     ],
 )
 def test_other_samples(tmp_path, shared_data, config, file, least):
