@@ -37,17 +37,20 @@ class Candidate:
     slot_bytes: int = 0
 
 
-def option(shards: Shards, pin: Constraint) -> Option:
-    """`cached` where that is allowed: it covers `uvm`, which is a small cache."""
+def option(shards: Shards, pin: Constraint, staged_rows: float = 0) -> Option:
+    """`cached` where that is allowed: it covers `uvm`, which is a small cache.
+
+    `uvm` tables share staging slots, which are capped; a rank has about `staged_rows` of them.
+    """
     rows, block = shards.rows, shards.rows[0]
     if not shards.on_host:
         nothing = np.zeros((1, len(rows)))
         return Option(shards, "hbm", np.zeros(1), nothing, nothing)
     placement: Placement = "cached" if "cached" in pin.placements else "uvm"
     if placement == "uvm" or pin.cache_fraction:
-        slots = (
-            cache_slots(pin.cache_fraction, rows) if pin.cache_fraction else staging_slots(rows)
-        )[None]
+        sharing = np.maximum(rows, max(staged_rows, 1))
+        staging = staging_slots(sharing) * rows / sharing
+        slots = (cache_slots(pin.cache_fraction, rows) if pin.cache_fraction else staging)[None]
         fractions = np.array([pin.cache_fraction or slots[0, 0] / block])
         misses, no_slot = shards.demand.curve(fractions)
     else:

@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
+from planners.cost import staging_slots
 from planners.hardware import Hardware
 from planners.misses import Array
-from planners.options import Candidate
+from planners.options import Candidate, Option
 from planners.problem import Problem
 
 Index = NDArray[np.intp]
@@ -96,16 +97,27 @@ def solve(
 
 
 def _slot_bytes(candidates: Sequence[Candidate]) -> list[Array]:
-    """The slot size that each shard gets when exactly these candidates are chosen."""
+    """The bytes that each shard pays for a slot when exactly these candidates are chosen.
+
+    A cache's widest row sets them. `uvm` shards share the cost of the staging that they get.
+    """
     widest: dict[Hashable, int] = defaultdict(int)
+    staged: dict[Hashable, Array] = defaultdict(lambda: np.zeros(2))  # rows, and slots expected
     for candidate in candidates:
-        shards = candidate.option.shards
-        for rank in candidate.ranks if shards.on_host else ():
+        option, shards = candidate.option, candidate.option.shards
+        for i, rank in enumerate(candidate.ranks if shards.on_host else ()):
             widest[rank, shards.module] = max(widest[rank, shards.module], shards.slot_bytes)
-    modules = (c.option.shards.module for c in candidates)
-    return [
-        np.array([widest[r, m] for r in c.ranks]) for c, m in zip(candidates, modules, strict=True)
-    ]
+            if option.placement == "uvm":
+                staged[rank, shards.module] += shards.rows[i], option.slots[0, i]
+
+    def price(option: Option, rank: int) -> float:
+        cache = rank, option.shards.module
+        if option.placement != "uvm":
+            return widest[cache]
+        rows, expected = staged[cache]
+        return widest[cache] * float(staging_slots(rows)) / max(expected, 1e-9)
+
+    return [np.array([price(c.option, rank) for rank in c.ranks]) for c in candidates]
 
 
 class _Model:

@@ -47,8 +47,10 @@ class Search:
 
     def __init__(self, problem: Problem, thorough: bool = True) -> None:
         self.problem, self.thorough = problem, thorough
+        pairs = zip(problem.tables, problem.pins, strict=True)
+        staged = sum(table.rows for table, pin in pairs if pin.placements == ("uvm",))
         self.options = [
-            [option(shards, pin) for shards in menu]
+            [option(shards, pin, staged / problem.hardware.ranks) for shards in menu]
             for menu, pin in zip(problem.menu, problem.pins, strict=True)
         ]
         self.slot_sizes: dict[object, set[int]] = defaultdict(set)
@@ -58,9 +60,10 @@ class Search:
 
     def best(self, budgets: Hardware) -> Solution | None:
         """The fastest plan found, or None if none fits."""
-        exact = self._exact(budgets, quick=False)
-        starts = [exact] if exact else self._packings(budgets)
-        plans = [plan for start in starts if (plan := self._sized(budgets, start))]
+        start = self._exact(budgets, quick=False)
+        exact = self._sized(budgets, start) if start else None
+        packed = (self._sized(budgets, start) for start in self._packings(budgets))
+        plans = [exact] if exact else [plan for plan in packed if plan]
         if not plans:
             return None
         plan = min(plans, key=lambda plan: plan.step_ms)
@@ -70,7 +73,7 @@ class Search:
 
     def fits(self, budgets: Hardware) -> bool:
         exact = self._exact(budgets, quick=True)
-        starts = [exact] if exact else self._packings(budgets)
+        starts = itertools.chain([exact] if exact else [], self._packings(budgets))
         return any(solve(self.problem, budgets, start, quick=True) for start in starts)
 
     def _sites(self, table: int, budgets: Hardware, most: int | None = None) -> Iterator[Candidate]:

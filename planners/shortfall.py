@@ -59,7 +59,7 @@ def shortfall(search: Search) -> DoesNotFitError:
     return DoesNotFitError(
         f"the tables do not fit. {short}\n"
         f"They take {format_bytes(sum(s for s, _ in sizes))}; the largest: {largest}.\n"
-        f"The largest needs of HBM on a rank, at the least: {', '.join(hungry)}.\n"
+        f"Even at their smallest, these take the most HBM on a rank: {', '.join(hungry)}.\n"
         f"They would fit with {', or with '.join(remedies)}."
     )
 

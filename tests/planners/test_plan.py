@@ -101,6 +101,15 @@ def test_a_table_that_no_cache_helps_is_uvm_when_staging_is_cheap():
     assert "seldom reused" in plan.tables["flat"].reason
 
 
+def test_uvm_tables_share_one_capped_staging_area():
+    tables = [TableSpec(name=f"t{i}", rows=40_000_000, dim=128) for i in range(6)]
+    pins = {table.name: Constraint(placement="uvm") for table in tables[1:]}
+    plan = make_plan(tables, Hardware(hbm="2GiB", host="1TiB"), TRAINING, constraints=pins)
+    check(plan)
+    cached = round((plan.tables["t0"].cache_fraction or 0) * 40_000_000)
+    assert plan.ranks[0].cache_slots == 2**20 + cached
+
+
 def test_tables_that_fit_stay_in_hbm_and_more_hbm_is_never_slower():
     plans = [make_plan(TABLES, Hardware(hbm=n * 2**30, host=2**40), TRAINING) for n in (1, 4, 20)]
     assert plans[0].step_ms > plans[1].step_ms > plans[2].step_ms
