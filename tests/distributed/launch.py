@@ -22,6 +22,7 @@ def torchrun(ranks, *arguments):
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    environment["PYTHONHASHSEED"] = "0"  # TorchRec's reshard tags its messages by `hash`
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=environment, **pipes) as process:
         try:
