@@ -44,7 +44,8 @@ def _type(annotation: Any) -> str:
 
 
 def _section(section: type[BaseModel], path: str) -> Iterator[str]:
-    rows, inner = [], []
+    rows: list[str] = []
+    inner: list[str] = []
     for key, field in section.model_fields.items():
         if sections := sections_in(field.annotation):
             named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
