@@ -75,7 +75,7 @@ def last_at_most(
     for _ in range(halvings(most)):
         half = most // 2
         probe = at + half
-        found = load(tensor, first + probe * STRIDE, probe < count)
+        found = load(tensor, probe * STRIDE + first, probe < count)
         at = tl.where((probe < count) & (found <= value), probe, at)
         most -= half
     return at

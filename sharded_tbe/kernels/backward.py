@@ -28,7 +28,7 @@ from sharded_tbe.kernels.prepare import (
 )
 from sharded_tbe.kernels.rounding import FORMATS
 from sharded_tbe.kernels.rows import Store, describe, table_of
-from sharded_tbe.kernels.tiles import CHUNK, shared_grid, tiles
+from sharded_tbe.kernels.tiles import CHUNK, backward_grid, shared_grid, tiles
 from sharded_tbe.kernels.update import Step, begin, finish, for_triton, update_torch
 
 _CPU_BLOCK = 1 << 18  # elements updated at once, so that temporaries stay in the CPU's cache
@@ -100,7 +100,7 @@ def backward_triton(
             "PER_ROW": rows.per_row_bits, "BITS": bits, "LOWEST": lowest,
         }  # fmt: skip
         _sum_runs(
-            shared_grid(count, 16, 16384), *shared, items, grad, batch.sources, scales,
+            backward_grid(count, bucket.share), *shared, items, grad, batch.sources, scales,
             warps=tile.warps, checked=rows.checked, **constants, RUNS=tile.runs, USES=tile.uses,
         )  # fmt: skip
         _sum_chunks(

@@ -53,7 +53,10 @@ def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
     raw: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is int or kind is float or value is None:
+        if kind is torch.Tensor:
+            types.append(value.dtype)
+            value = value.data_ptr()
+        elif kind is int or kind is float or value is None:
             types.append(kind)
         elif kind is Bound:
             types.append(value.types)
@@ -61,7 +64,7 @@ def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
         elif isinstance(value, tuple):
             types.append(len(value))
             value = _lower(value, types)
-        else:
+        else:  # a subclass of Tensor
             types.append(value.dtype)
             value = value.data_ptr()
         raw.append(value)
@@ -99,16 +102,17 @@ class Kernel:
         if INTERPRETED:
             self.jit[(grid,)](*_map(lambda value, _: value, args, (), False), **constants)
             return
-        device = torch.cuda.current_device()
+        device = torch._C._cuda_getDevice()
         key = [device, warps, *constants.values()]
         raw = _lower(args, key)
-        run = self.compiled.get(tuple(key))
-        if run is None:
-            run = self.compiled[tuple(key)] = self.compile(args, warps, constants)
-            run[1, 1, 1]  # loads it
-        if grid:
+        found = self.compiled.get(tuple(key))
+        if found is None:
+            kernel = self.compile(args, warps, constants)
+            found = kernel.run, kernel.function, kernel.packed_metadata, kernel  # `run` loads it
+            self.compiled[tuple(key)] = found
+        if grid:  # The three Nones are for a profiler's metadata and hooks.
             stream = torch._C._cuda_getCurrentRawStream(device)
-            run[grid, 1, 1](*raw, *constants.values(), stream=stream)
+            found[0](grid, 1, 1, stream, *found[1:3], None, None, None, *raw, *constants.values())
 
     def compile(
         self, args: tuple[Any, ...], warps: int, constants: dict[str, Any], target: Any = None

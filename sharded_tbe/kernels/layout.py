@@ -7,6 +7,7 @@ Buffers follow the same order, so sorted keys are sorted addresses.
 
 import itertools
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Bucket:
     frozen: bool
     tables: range
     keys: range
+    share: float  # of the features
 
 
 @dataclass(frozen=True)
@@ -86,13 +88,15 @@ class Layout:
         self.rows = self.cached_rows = self.trained_rows = 0
         self.elements = [0, 0]  # in each tier
         self.trained_elements = [0, 0]
+        read = Counter(map(bucket_of, features))
         ordered = sorted(range(len(tables)), key=bucket_of)
         for (frozen, width), numbers in itertools.groupby(ordered, bucket_of):
             first, key = len(self.places), self.rows
             for number in numbers:
                 self._append(tables[number], number, seed, in_cache(tables[number]))
             members = range(first, len(self.places))
-            self.buckets.append(Bucket(width, frozen, members, range(key, self.rows)))
+            share = read[frozen, width] / len(features)
+            self.buckets.append(Bucket(width, frozen, members, range(key, self.rows), share))
             if not frozen:
                 self.trained_rows, self.trained_elements = self.rows, list(self.elements)
         self.position = np.argsort(ordered).tolist()  # of each of the user's tables
@@ -141,7 +145,7 @@ class Layout:
         return Segments(lines, array, tuple(spans), int(bags.sum()), int(bags.max()), shape)
 
     def output_shape(self, ids: Ids) -> tuple[int, ...]:
-        return (len(ids.indices), self.max_dim) if self.pooling == "none" else ids.segments.shape
+        return (ids.indices.numel(), self.max_dim) if self.pooling == "none" else ids.segments.shape
 
     def split(self, keys: torch.Tensor) -> list[tuple[Place, slice]]:
         """Each table's stretch of sorted `keys`."""

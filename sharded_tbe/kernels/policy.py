@@ -46,8 +46,12 @@ class Turn(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """For each pair of a miss and a slot, the key to move, or `no_key`."""
+    """For each pair of a miss and a slot, the key to move, or `no_key`.
 
+    Misses and victims are both in address order, in which host memory is fastest.
+    """
+
+    slots: torch.Tensor
     out: torch.Tensor  # the slot's dirty row
     early: torch.Tensor  # the new row, if no batch in flight can be using it
     late: torch.Tensor  # the new row otherwise; it moves between two kernels of the model's stream
@@ -119,7 +123,7 @@ def assign_torch(
     """Give each picked miss its slot, and list the rows that have to move."""
     assert rows.index is not None
     assert rows.dirty is not None
-    no_key, slot = rows.layout.no_key, pairs.right
+    no_key, slot = rows.layout.no_key, pairs.right[slots.keys[pairs.right].argsort(stable=True)]
     new, old, late = keys[pairs.left], slots.keys[slot], stranded[pairs.left] != 0
     full, dirty = old != no_key, rows.dirty[slot] != 0
     old_tables, old_entries = entries_of(rows, old)
@@ -133,7 +137,7 @@ def assign_torch(
     _count(slots, ADMITTED, new_tables)
     _count(slots, EVICTIONS, old_tables[full])
     _count(slots, WRITE_BACKS, old_tables[dirty])
-    return Moves(old.where(dirty, no_key), new.where(~late, no_key), new.where(late, no_key))
+    return Moves(slot, old.where(dirty, no_key), new.where(~late, no_key), new.where(late, no_key))
 
 
 def touch_triton(
@@ -164,10 +168,16 @@ def assign_triton(
     rows: Store, slots: Slots, keys: torch.Tensor, stranded: torch.Tensor, pairs: Pairs, turn: Turn
 ) -> Moves:
     size = pairs.left.numel()
-    moves = Moves(*(keys.new_empty(size) for _ in range(3)))
+    victims, no_key = rows.sorter.buffer(size), rows.layout.no_key
+    _list_victims(
+        cdiv(victims.numel(), IDS_BLOCK), victims, slots.keys, pairs.right, pairs.length,
+        victims.numel(), no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
+    )  # fmt: skip
+    order = rows.sorter.sort(victims)[1]
+    moves = Moves(pairs.right.new_empty(size), *(keys.new_empty(size) for _ in range(3)))
     _assign(
-        cdiv(size, IDS_BLOCK), rows.bound, slots, turn, keys, stranded, pairs, moves, size,
-        rows.layout.no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
+        cdiv(size, IDS_BLOCK), rows.bound, slots, turn, keys, stranded, pairs, order, moves,
+        no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
     )  # fmt: skip
     return moves
 
@@ -247,18 +257,26 @@ def _halve(index: Aligned, size: Long, BLOCK: tl.constexpr) -> None:
 
 
 @Kernel
+def _list_victims(
+    victims: Ptr, keys: Ptr, picked: Ptr, count: Ptr, size: int, no_key: Long, BLOCK: tl.constexpr
+) -> None:
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = at < load(count, size * 0)
+    store(victims, at, tl.where(live, load(keys, load(picked, at, live), live), no_key), at < size)
+
+
+@Kernel
 def _assign(
-    rows: Aligned, slots: Aligned, turn: Ptr, keys: Ptr, stranded: Ptr, pairs: Ptr, moves: Ptr,
-    size: int, no_key: Long, BLOCK: tl.constexpr,
+    rows: Aligned, slots: Aligned, turn: Ptr, keys: Ptr, stranded: Ptr, pairs: Ptr, order: Ptr,
+    moves: Ptr, no_key: Long, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     index, flags = rows.cache[0], rows.cache[1]
     first = tl.program_id(0) * BLOCK
     at = first + tl.arange(0, BLOCK)
-    count = load(pairs.count, first * 0)
+    count = load(pairs.length, first * 0)
     live = at < count
-    store(moves.out, at, no_key, (at < size) & ~live)
     if first < count:
-        position, slot = load(pairs.left, at, live), load(pairs.right, at, live)
+        position, slot = load(pairs.left, at, live), load(pairs.right, load(order, at, live), live)
         new, old = load(keys, position, live), load(slots.keys, slot, live)
         late, dirty = load(stranded, position, live) != 0, load(flags, slot, live) != 0
         new_table, new_entry, _ = entry_of(rows, new, live)
@@ -273,6 +291,7 @@ def _assign(
         # An earlier batch that found no slot for a late row will now use this one.
         store(slots.pins, slot, tl.where(late, turn.live, turn.pin), live)
         store(flags, slot, 0, live)
+        store(moves.slots, at, slot, live)
         store(moves.out, at, tl.where(dirty, old, no_key), live)
         store(moves.early, at, tl.where(late, no_key, new), live)
         store(moves.late, at, tl.where(late, new, no_key), live)

@@ -41,9 +41,10 @@ WHOLE, FIRST_CHUNK, LATER_CHUNK = (tl.constexpr(i) for i in range(3))
 class Uses:
     """Each id's key, source and share of its bag's mean, in the batch's order."""
 
-    keys: torch.Tensor
+    keys: torch.Tensor  # perhaps padded with `no_key`
     sources: torch.Tensor
     shares: torch.Tensor | None = None
+    counters: torch.Tensor | None = None  # zeroed on the way, which saves a launch
 
 
 @dataclass
@@ -62,7 +63,7 @@ def _empty_uses(rows: Store, ids: Ids) -> Uses:
     wide = math.prod(layout.output_shape(ids)) // layout.vector >= 2**31
     new = ids.indices.new_empty
     return Uses(
-        new(count, dtype=layout.key_dtype),
+        rows.sorter.buffer(count),
         new(count, dtype=torch.int64 if wide else torch.int32),
         new(count, dtype=torch.float32) if layout.pooling == "mean" else None,
     )
@@ -91,12 +92,14 @@ def linearize_torch(rows: Store, ids: Ids) -> Uses:
 
 def linearize_triton(rows: Store, ids: Ids) -> Uses:
     layout, segments, uses = rows.layout, ids.segments, _empty_uses(rows, ids)
-    count = ids.indices.numel()
+    counters, size = len(layout.buckets) * COUNTERS.value, uses.keys.numel()
+    uses.counters = uses.keys.new_empty(counters, dtype=torch.int32)
     _linearize(
-        cdiv(count, IDS_BLOCK), uses.keys, uses.sources, uses.shares, rows.bound, ids.indices,
-        ids.offsets, segments.array, count, segments.bags, len(segments.lines), segments.most_bags,
-        layout.no_key, layout.max_dim, checked=rows.checked, VECTOR=layout.vector,
-        POOLED=layout.pooling != "none", BLOCK=IDS_BLOCK,
+        cdiv(max(size, counters), IDS_BLOCK), uses.keys, uses.sources, uses.shares, uses.counters,
+        rows.bound, ids.indices, ids.offsets, segments.array, ids.indices.numel(), size, counters,
+        segments.bags, len(segments.lines), segments.most_bags, layout.no_key, layout.max_dim,
+        checked=rows.checked, VECTOR=layout.vector, POOLED=layout.pooling != "none",
+        BLOCK=IDS_BLOCK,
     )  # fmt: skip
     return uses
 
@@ -107,21 +110,20 @@ def group_torch(rows: Store, uses: Uses) -> Prepared:
 
 
 def group_triton(rows: Store, uses: Uses) -> Prepared:
-    keys, order = uses.keys.sort(stable=True)
-    count, buckets = keys.numel(), rows.layout.buckets
-    work = (
-        keys.new_zeros(len(buckets) * COUNTERS.value, dtype=torch.int32),
-        keys.new_empty(2 * count, dtype=torch.int32),
-        keys.new_empty(2 * (count // CHUNK + 1), dtype=torch.int32),
-    )
-    short_order = keys.new_empty(count, dtype=torch.int32)
-    batch = Prepared(keys, torch.empty_like(uses.sources), short_order, uses.shares, work)
-    for number, bucket in enumerate(buckets):
-        _find_runs(
-            cdiv(count, IDS_BLOCK), rows.bound, keys, order, uses.sources, batch.order,
-            batch.sources, *work, count, number, bucket.keys.start, bucket.keys.stop,
-            checked=rows.checked, SHORT_RUN=SHORT_RUN, CHUNK=CHUNK, BLOCK=IDS_BLOCK,
-        )  # fmt: skip
+    keys, order = rows.sorter.sort(uses.keys)
+    count, buckets, counters = uses.sources.numel(), len(rows.layout.buckets), uses.counters
+    if counters is None:
+        counters = keys.new_zeros(buckets * COUNTERS.value, dtype=torch.int32)
+    work = counters, counters.new_empty(2 * count), counters.new_empty(2 * (count // CHUNK + 1))
+    batch = Prepared(
+        keys.new_empty(count), uses.sources.new_empty(count), counters.new_empty(count),
+        uses.shares, work,
+    )  # fmt: skip
+    _find_runs(
+        cdiv(count, IDS_BLOCK), rows.bound, keys, order, uses.sources, batch.keys, batch.order,
+        batch.sources, *work, count, buckets, checked=rows.checked, SHORT_RUN=SHORT_RUN,
+        CHUNK=CHUNK, BLOCK=IDS_BLOCK,
+    )  # fmt: skip
     return batch
 
 
@@ -147,8 +149,9 @@ def segment_of_id(
 
 @Kernel
 def _linearize(
-    keys: Ptr, sources: Ptr, shares: Ptr, rows: Aligned, indices: Ptr, offsets: Ptr,
-    segments: Ptr, ids: int, bags: int, lines: int, most_bags: int, no_key: Long, dim: int,
+    keys: Ptr, sources: Ptr, shares: Ptr, counters: Ptr, rows: Aligned, indices: Ptr,
+    offsets: Ptr, segments: Ptr, ids: int, padded: int, counted: int, bags: int, lines: int,
+    most_bags: int, no_key: Long, dim: int,
     VECTOR: tl.constexpr, POOLED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -157,7 +160,8 @@ def _linearize(
     line, live = segment_of_id(offsets, segments, lines, bags, at, inside)
     place = load(segments, line + TABLE) * PLACE
     row, used, _ = check_ids(given, load(rows.places, place + ROWS), live)
-    store(keys, at, tl.where(used, load(rows.places, place + KEY) + row, no_key), inside)
+    store(keys, at, tl.where(used, load(rows.places, place + KEY) + row, no_key), at < padded)
+    store(counters, at, 0, at < counted)
     if POOLED:
         first = load(segments, line + FIRST_BAG).to(tl.int32)
         bag = last_at_most(
@@ -193,49 +197,67 @@ def _larger(a: Tile, b: Tile) -> Tile:
 
 @Kernel
 def _find_runs(
-    rows: Aligned, keys: Ptr, order: Ptr, sources: Ptr, short_order: Ptr, sorted_sources: Ptr,
-    counters: Ptr, items: Ptr, longs: Ptr, ids: int, bucket: int, low_key: Long, high_key: Long,
+    rows: Aligned, keys: Ptr, order: Ptr, sources: Ptr, kept_keys: Ptr, kept_order: Ptr,
+    kept_sources: Ptr, counters: Ptr, items: Ptr, longs: Ptr, ids: int, buckets: int,
     SHORT_RUN: tl.constexpr, CHUNK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """List one bucket's work. The order of a list varies, and no result depends on it."""
+    """Copy the sort's results out of its buffers, and list the backward's work."""
     first = tl.program_id(0) * BLOCK
     at = first + tl.arange(0, BLOCK)
     inside = at < ids
-    if bucket == 0:
-        position = load(order, at, inside)
-        store(short_order, at, position, inside)
-        store(sorted_sources, at, load(sources, position, inside), inside)
-    first_key = load(keys, first)
-    if (first_key < high_key) & (load(keys, tl.minimum(first + BLOCK, ids) - 1) >= low_key):
-        key = load(keys, at, inside)
-        live = inside & (key >= low_key) & (key < high_key)
-        head = load(keys, at - 1, inside & (at > 0), -1) != key
-        tail = live & (load(keys, at + 1, at + 1 < ids, -1) != key)
-        carried = _count_below(keys, first, first_key)
-        start = tl.associative_scan(tl.where(head, at, carried), 0, _larger)
-        before = at - start  # uses of this row before this one
-        short = tail & (before < SHORT_RUN)
-        piece = (tail | (live & (before % CHUNK == CHUNK - 1))) & ~short
-        long = tail & (before >= CHUNK)
-        kind = tl.where(before >= CHUNK, LATER_CHUNK, tl.where(tail, WHOLE, FIRST_CHUNK))
+    key, position = load(keys, at, inside), load(order, at, inside)
+    store(kept_keys, at, key, inside)
+    store(kept_order, at, position, inside)
+    store(kept_sources, at, load(sources, position, inside), inside)
+    first_key, last_key = load(keys, first), load(keys, tl.minimum(first + BLOCK, ids) - 1)
+    bucket = buckets * 0
+    while bucket < buckets:
+        low_key, high_key = load(rows.edges, bucket), load(rows.edges, bucket + 1)
+        if (first_key < high_key) & (last_key >= low_key):
+            _list_runs(
+                rows, keys, counters, items, longs, ids, bucket, low_key, high_key, first,
+                first_key, at, key, SHORT_RUN, CHUNK,
+            )  # fmt: skip
+        bucket += 1
 
+
+@triton.jit
+def _list_runs(
+    rows: Aligned, keys: Ptr, counters: Ptr, items: Ptr, longs: Ptr, ids: Tile, bucket: Tile,
+    low_key: Tile, high_key: Tile, first: Tile, first_key: Tile, at: Tile, key: Tile,
+    SHORT_RUN: tl.constexpr, CHUNK: tl.constexpr,
+) -> None:  # fmt: skip
+    """The order of a list varies from run to run, and no result depends on it."""
+    inside = at < ids
+    live = inside & (key >= low_key) & (key < high_key)
+    head = load(keys, at - 1, inside & (at > 0), -1) != key
+    tail = live & (load(keys, at + 1, at + 1 < ids, -1) != key)
+    carried = _count_below(keys, first, first_key)
+    start = tl.associative_scan(tl.where(head, at, carried), 0, _larger)
+    before = at - start  # uses of this row before this one
+    short = tail & (before < SHORT_RUN)
+    piece = (tail | (live & (before % CHUNK == CHUNK - 1))) & ~short
+    long = tail & (before >= CHUNK)
+    kind = tl.where(before >= CHUNK, LATER_CHUNK, tl.where(tail, WHOLE, FIRST_CHUNK))
+
+    low, high = ids * 0, ids
+    if low_key > 0:
         low = _count_below(keys, ids, low_key)
+    if load(keys, ids - 1) >= high_key:
         high = _count_below(keys, ids, high_key)
-        line = bucket * COUNTERS
-        store(counters, line + LOW, low)
-        store(counters, line + HIGH, high)
-        packed = short.to(tl.int32) + (piece.to(tl.int32) << 11) + (long.to(tl.int32) << 22)
-        ranks = tl.cumsum(packed, 0) - packed
-        totals = tl.sum(packed)
-        shorts = add(counters, line + SHORTS, totals & 2047, totals != 0) + (ranks & 2047)
-        pieces = add(counters, line + PIECES, totals >> 11 & 2047, totals != 0) + (
-            ranks >> 11 & 2047
-        )
-        item = tl.where(short, low + shorts, high - 1 - pieces).to(tl.int64) * 2
-        code = table_of(rows, key) << 10 | kind << 8 | before % CHUNK + 1
-        store(items, item, at - before % CHUNK, short | piece)
-        store(items, item + 1, code, short | piece)
-        if totals >> 22 != 0:
-            entry = (low // CHUNK + add(counters, line + LONGS, totals >> 22, totals != 0)) * 2
-            store(longs, entry + (ranks >> 22) * 2, start, long)
-            store(longs, entry + (ranks >> 22) * 2 + 1, before + 1, long)
+    line = bucket * COUNTERS
+    store(counters, line + LOW, low)
+    store(counters, line + HIGH, high)
+    packed = short.to(tl.int32) + (piece.to(tl.int32) << 11) + (long.to(tl.int32) << 22)
+    ranks = tl.cumsum(packed, 0) - packed
+    totals = tl.sum(packed)
+    shorts = add(counters, line + SHORTS, totals & 2047, totals != 0) + (ranks & 2047)
+    pieces = add(counters, line + PIECES, totals >> 11 & 2047, totals != 0) + (ranks >> 11 & 2047)
+    item = tl.where(short, low + shorts, high - 1 - pieces).to(tl.int64) * 2
+    code = table_of(rows, key) << 10 | kind << 8 | before % CHUNK + 1
+    store(items, item, at - before % CHUNK, short | piece)
+    store(items, item + 1, code, short | piece)
+    if totals >> 22 != 0:
+        entry = (low // CHUNK + add(counters, line + LONGS, totals >> 22, totals != 0)) * 2
+        store(longs, entry + (ranks >> 22) * 2, start, long)
+        store(longs, entry + (ranks >> 22) * 2 + 1, before + 1, long)

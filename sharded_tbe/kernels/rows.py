@@ -23,6 +23,7 @@ from sharded_tbe.kernels.layout import (
     Layout,
     Place,
 )
+from sharded_tbe.kernels.sort import Sorter
 
 # Weights or one optimizer state: a flat buffer for each tier in use. Per-row state has one
 # buffer, on the device, indexed by key.
@@ -38,6 +39,7 @@ class Buffers(NamedTuple):
 
     places: torch.Tensor
     tables: int
+    edges: torch.Tensor  # the first key of each bucket, then `no_key`
     weights: Plane
     states: tuple[Plane, ...]
     cache: tuple[Any, ...]  # (index, dirty flags, elements in a slot), or nothing
@@ -57,13 +59,16 @@ class Store:
     slot_dim: int = 0
     checked: bool = False
     bound: Bound = field(init=False)
+    sorter: Sorter = field(init=False)
 
     def bind(self) -> None:
         """Gather the buffers for kernels, once all are allocated."""
         places = torch.tensor(self.layout.places, device=self.device)
+        edges = places.new_tensor([*(b.keys.start for b in self.layout.buckets), self.layout.rows])
+        self.sorter = Sorter(self.device, self.layout.key_dtype)
         cache = () if self.index is None else (self.index, self.dirty, self.slot_dim)
         states = tuple(self.states.values())
-        self.bound = Bound(Buffers(places, len(places), self.weights, states, cache))
+        self.bound = Bound(Buffers(places, len(places), edges, self.weights, states, cache))
 
     @cached_property
     def per_row_bits(self) -> int:
@@ -130,7 +135,8 @@ def locate(rows: Aligned, place: Tile, row: Tile, live: Tile, VECTOR: tl.constex
     tier = tier + tl.zeros(row.shape, tl.int32)
     slot = tier
     if len(rows.cache) > 0:
-        slot = load(rows.cache[0], entry + row, live & (entry >= 0), -1)
+        at = tl.where(entry >= 0, entry + row, -1)
+        slot = load(rows.cache[0], at, live & (at >= 0), -1)
         hit = (slot >= 0) & (slot < PENDING)
         tier = tl.where(hit, 2, tier)
         offset = tl.where(hit, slot.to(tl.int64) * rows.cache[2], offset)

@@ -17,11 +17,11 @@ _BLOCK, _PROGRAMS = 1024, 1024
 
 
 class Pairs(NamedTuple):
-    """Positions in each array, ascending. Only the first `count` are set."""
+    """Positions in each array, ascending. Only the first `length` are set."""
 
     left: torch.Tensor
     right: torch.Tensor
-    count: torch.Tensor
+    length: torch.Tensor
 
 
 def pair_torch(left: torch.Tensor, right: torch.Tensor, checked: bool) -> Pairs:
@@ -49,7 +49,7 @@ def pair_triton(left: torch.Tensor, right: torch.Tensor, checked: bool) -> Pairs
         launches.append((grid, ranks, below, totals, side, ranks.numel(), blocks))
         _census(*launches[-1], checked=checked, BLOCK=_BLOCK)
     for launch, out in zip(launches, pairs[:2], strict=True):
-        _pick(*launch, out, pairs.count, checked=checked, BLOCK=_BLOCK, PROGRAMS=_PROGRAMS)
+        _pick(*launch, out, pairs.length, checked=checked, BLOCK=_BLOCK, PROGRAMS=_PROGRAMS)
     return pairs
 
 

@@ -1,7 +1,7 @@
 """Every choice of tile and grid size.
 
-The order of a sum may depend on these and on a table's width, but on nothing else: that keeps a
-table's results the same whatever its placement and neighbours.
+The order of a sum may depend on these, on a table's width and on `Layout.vector`, but on nothing
+else: that keeps a table's results the same whatever its placement.
 """
 
 from functools import cache
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from sharded_tbe.kernels.launch import INTERPRETED, cdiv
 
-SHORT_RUN = 4  # uses of a row that share a tile with other rows
+SHORT_RUN = 8  # uses of a row that share a tile with other rows
 CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
 IDS_BLOCK = 512  # for kernels with one lane for each id or slot
-COPY_PROGRAMS = 8  # saturate PCIe; more are slower, and take SMs from the model
+COPY_PROGRAMS = 4  # saturate PCIe; more are slower, and take SMs from the model
 SORT_BESIDE_FORWARD = 400_000  # ids from which a second stream gains more than it costs
 
 
@@ -34,8 +34,8 @@ def tiles(width: int) -> Tiles:
 
     return Tiles(
         warps=max(1, width // 512),
-        bags=rows(256, 16),
-        unroll=4 if width <= 256 else 2,
+        bags=rows(512 if width > 32 else 256, 16),
+        unroll=2 if width > 32 else 4,
         gathered=rows(4096, 512),
         runs=rows(256, 16),
         uses=max(2, rows(1024, 32)),
@@ -47,3 +47,9 @@ def tiles(width: int) -> Tiles:
 def shared_grid(items: int, each: int, most: int) -> int:
     """Programs for a kernel that divides among them a count known only on the device."""
     return min(cdiv(items, each), 2 if INTERPRETED else most)
+
+
+def backward_grid(ids: int, share: float) -> int:
+    """Programs for a bucket with this `share` of the features. Small shares of the work balance
+    best, and a full wave is launched in case the bucket has most of the ids after all."""
+    return max(shared_grid(int(ids * share), 24, 1 << 18), shared_grid(ids, 16, 4096))

@@ -16,29 +16,33 @@ from sharded_tbe.kernels.tiles import COPY_PROGRAMS, shared_grid, tiles
 
 
 class Transfer(NamedTuple):
-    """Row `keys[i]` and slot `slots[order[i]]`, for i < `count`. Keys may be `no_key`.
+    """For i < `length`: write slot `slots[i]` to row `out[i]`, then fill it from row `into[i]`.
 
-    Without `slots`, key i goes with slot i, and only dirty rows are written to the host.
+    Keys may be `no_key`. Without `slots`, i is the slot, and only dirty rows are written.
     """
 
-    keys: torch.Tensor
+    out: torch.Tensor | None
+    into: torch.Tensor | None
     slots: torch.Tensor | None = None
-    order: torch.Tensor | None = None
-    count: torch.Tensor | None = None
-    to_host: bool = False
+    length: torch.Tensor | None = None
     publish: bool = False  # point the index at the slots, which were pending
 
 
 def transfer_torch(rows: Store, job: Transfer) -> None:
+    if job.out is not None:
+        _copy_torch(rows, job, job.out, to_host=True)
+    if job.into is not None:
+        _copy_torch(rows, job, job.into, to_host=False)
+
+
+def _copy_torch(rows: Store, job: Transfer, keys: torch.Tensor, to_host: bool) -> None:
     assert rows.index is not None
     assert rows.dirty is not None
-    slots = torch.arange(len(job.keys)) if job.slots is None else job.slots
-    slots = slots if job.order is None else slots[job.order]
-    wanted = job.keys != rows.layout.no_key
-    if job.to_host and job.slots is None:
+    wanted = keys != rows.layout.no_key
+    if to_host and job.slots is None:
         wanted &= rows.dirty != 0
-    keys, order = job.keys[wanted].sort()
-    slots = slots[wanted][order]
+    keys, order = keys[wanted].sort()
+    slots = (wanted.nonzero()[:, 0].int() if job.slots is None else job.slots[wanted])[order]
     states = [plane for name, plane in rows.states.items() if name not in rows.per_row]
     for place, span in rows.layout.split(keys):
         if span.start == span.stop:
@@ -48,7 +52,7 @@ def transfer_torch(rows: Store, job: Transfer) -> None:
         for ids, at in zip(keys[span].split(block), slots[span].split(block), strict=True):
             ids = ids.long() - place.key
             for plane in planes:
-                if job.to_host:
+                if to_host:
                     rows.home(plane, place)[ids] = rows.slots(plane, place)[at]
                 else:
                     rows.slots(plane, place)[at] = rows.home(plane, place)[ids]
@@ -58,55 +62,75 @@ def transfer_torch(rows: Store, job: Transfer) -> None:
 
 def transfer_triton(rows: Store, job: Transfer) -> None:
     width = 1 << (rows.slot_dim - 1).bit_length()
-    block, size = tiles(width).copied, job.keys.numel()
+    keys = job.into if job.out is None else job.out
+    assert keys is not None
+    block, size = tiles(width).copied, keys.numel()
     # Late rows are rare and hold the model up, so many programs look for them.
     _transfer(
-        shared_grid(size, block, 256 if job.publish else COPY_PROGRAMS), rows.bound, *job[:4], size,
-        rows.layout.no_key, rows.layout.trained_rows, int(job.publish), warps=16,
-        checked=rows.checked, WIDTH=width, VECTOR=rows.layout.vector, PER_ROW=rows.per_row_bits,
-        TO_HOST=job.to_host, BLOCK=block,
+        shared_grid(size, block, 256 if job.publish else COPY_PROGRAMS), rows.bound, *job[:4],
+        size, rows.layout.no_key, rows.layout.trained_rows, warps=16, checked=rows.checked,
+        WIDTH=width, VECTOR=rows.layout.vector, PER_ROW=rows.per_row_bits, PUBLISH=job.publish,
+        BLOCK=block,
     )  # fmt: skip
 
 
 @triton.jit
-def _copy(plane: Aligned, home: Tile, slot: Tile, mask: Tile, TO_HOST: tl.constexpr) -> None:
-    if TO_HOST:
-        store(plane[1], home, load(plane[2], slot, mask), mask)
-    else:
-        store(plane[2], slot, load(plane[1], home, mask), mask)
+def _home(
+    rows: Aligned, key: Tile, live: Tile, trained: Tile, columns: Tile, VECTOR: tl.constexpr
+) -> Tile:
+    """Rows' elements in host memory, the masks of their weights and state, and their entries."""
+    table = table_of(rows, key)
+    dim, offset, _, entry = describe(rows, table, VECTOR)
+    row = key - load(rows.places, table * PLACE + KEY)
+    mask = live[:, None] & (columns < dim[:, None])
+    home = ((offset + row * dim) // VECTOR * VECTOR)[:, None] + columns
+    return home, mask, mask & (key < trained)[:, None], entry + row
+
+
+@triton.jit
+def _swap(plane: Aligned, held: Tile, old: Tile, new: Tile, MASK: tl.constexpr) -> None:
+    if new is not None:
+        values = load(plane[1], new[0], new[MASK])
+    if old is not None:
+        store(plane[1], old[0], load(plane[2], held, old[MASK]), old[MASK])
+    if new is not None:
+        tl.debug_barrier()  # The slots have been read.
+        store(plane[2], held, values, new[MASK])
 
 
 @Kernel
 def _transfer(
-    rows: Aligned, keys: Ptr, slots: Ptr, order: Ptr, count: Ptr, size: int, no_key: Long,
-    trained: Long, publish: int, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
-    PER_ROW: tl.constexpr, TO_HOST: tl.constexpr, BLOCK: tl.constexpr,
+    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, count: Ptr, size: int, no_key: Long,
+    trained: Long, WIDTH: tl.constexpr, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
+    PUBLISH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Programs take blocks in turn, so that together they sweep host memory in order."""
+    """Programs take blocks in turn, so that together they sweep host memory once, in order."""
     columns = tl.arange(0, WIDTH)[None, :]
     first = tl.program_id(0) * BLOCK
     if count is not None:
         size = load(count, first * 0)
     while first < size:
         at = first + tl.arange(0, BLOCK)
-        key = load(keys, at, at < size)
-        live = (at < size) & (key != no_key)
         slot = at
-        if order is not None:
-            slot = load(order, slot, live).to(tl.int32)
         if slots is not None:
-            slot = load(slots, slot, live)
-        elif TO_HOST:
-            live = live & (load(rows.cache[1], slot, live) != 0)
-        table = table_of(rows, key)
-        dim, offset, _, entry = describe(rows, table, VECTOR)
-        row = key - load(rows.places, table * PLACE + KEY)
-        home = ((offset + row * dim) // VECTOR * VECTOR)[:, None] + columns
+            slot = load(slots, at, at < size)
+        old = None
+        new = None
+        if out is not None:
+            key = load(out, at, at < size)
+            live = (at < size) & (key != no_key)
+            if slots is None:
+                live = live & (load(rows.cache[1], slot, live) != 0)
+            old = _home(rows, key, live, trained, columns, VECTOR)
+        if into is not None:
+            key = load(into, at, at < size)
+            live = (at < size) & (key != no_key)
+            new = _home(rows, key, live, trained, columns, VECTOR)
         held = (slot.to(tl.int64) * (rows.cache[2] // VECTOR) * VECTOR)[:, None] + columns
-        mask = live[:, None] & (columns < dim[:, None])
-        _copy(rows.weights, home, held, mask, TO_HOST)
+        _swap(rows.weights, held, old, new, 1)
         for i in tl.static_range(len(rows.states)):
             if not PER_ROW >> i & 1:
-                _copy(rows.states[i], home, held, mask & (key < trained)[:, None], TO_HOST)
-        store(rows.cache[0], entry + row, slot, live & (publish != 0))
+                _swap(rows.states[i], held, old, new, 2)
+        if PUBLISH:
+            store(rows.cache[0], new[3], slot, live)
         first += tl.num_programs(0) * BLOCK

@@ -18,7 +18,6 @@ _IDS_PER_HALVING, _BATCHES_PER_HALVING = 64, 8
 class Admission(NamedTuple):
     """The copies that a batch needs, in their order."""
 
-    out: Transfer
     early: Transfer
     late: Transfer
 
@@ -41,11 +40,9 @@ class RowCache:
         claims, stranded = kernels.touch(rows, slots, keys, turn)
         pairs = kernels.pair(claims, kernels.survey(rows, slots, turn), rows.checked)
         moves = kernels.assign(rows, slots, keys, stranded, pairs, turn)
-        victims, order = moves.out.sort()  # Host memory is fastest in address order.
         return Admission(
-            Transfer(victims, pairs.right, order, pairs.count, to_host=True),
-            Transfer(moves.early, pairs.right, None, pairs.count),
-            Transfer(moves.late, pairs.right, None, pairs.count, publish=True),
+            Transfer(moves.out, moves.early, moves.slots, pairs.length),
+            Transfer(None, moves.late, moves.slots, pairs.length, publish=True),
         )
 
     def _tick(self, ids: int) -> int:
@@ -63,12 +60,12 @@ class RowCache:
     def write_back(self) -> None:
         assert self.rows.dirty is not None
         if not self.stale:
-            self.move(Transfer(self.slots.keys, to_host=True))
+            self.move(Transfer(self.slots.keys, None))
             self.rows.dirty.zero_()
             self.stale = True
 
     def reload(self) -> None:
-        self.move(Transfer(self.slots.keys))
+        self.move(Transfer(None, self.slots.keys))
         self.stale = False
 
     def credit(self, keys: torch.Tensor, counts: torch.Tensor) -> None:

@@ -81,7 +81,6 @@ class Pipeline:
 
     def _fetch(self, batch: Batch) -> None:
         if self.cache is not None and batch.admission is not None:
-            self.cache.move(batch.admission.out)
             self.cache.move(batch.admission.early)
 
     def enqueue(self, identity: Hashable, ids: Ids, given: Any, batch: Batch) -> None:
