@@ -11,7 +11,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.launch import NO_FAULT, Ptr, Tile
+from sharded_tbe.kernels.launch import INTERPRETED, Ptr, Tile
+
+_COMPILED = tl.constexpr(not INTERPRETED)
 
 
 @triton.jit
@@ -23,6 +25,26 @@ def base(tensor: Ptr) -> Tile:
 
 
 @triton.jit
+def _note(where: Ptr, index: Tile, mask: Tile, inside: Tile) -> Tile:
+    """Store an index that is wanted but not inside, and return the mask without those."""
+    if _COMPILED:  # As one elementwise op: a store or a reduction would change tiles' layouts.
+        kept = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $3, $4; @p st.global.b64 [$1], $2; "
+            "and.b32 $0, $3, $4; }",
+            "=r,l,l,r,r",
+            [where.to(tl.int64), index, mask.to(tl.int32), inside.to(tl.int32)],
+            tl.int32,
+            is_pure=True,  # It may be repeated, and is kept because its result is used.
+            pack=1,
+        )
+        return kept != 0
+    else:
+        fault = (mask & ~inside) != 0
+        tl.store(where + fault.to(tl.int32) * 0, index, fault)
+        return mask & inside
+
+
+@triton.jit
 def guard(tensor: Ptr, index: Tile, mask: Tile) -> Tile:
     mask = mask != 0
     if isinstance(tensor, tl.tensor):
@@ -30,11 +52,7 @@ def guard(tensor: Ptr, index: Tile, mask: Tile) -> Tile:
     else:
         record = tensor[1]
         inside = (index >= 0) & (index < tl.load(record))
-        faulty = tl.where(mask & ~inside, index.to(tl.int64), NO_FAULT)
-        for _ in tl.static_range(len(faulty.shape)):
-            faulty = tl.min(faulty, 0)
-        tl.store(record + 1, faulty, faulty != NO_FAULT)
-        return mask & inside
+        return _note(record + 1, index.to(tl.int64), mask, inside)
 
 
 @triton.jit

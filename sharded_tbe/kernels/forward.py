@@ -68,10 +68,12 @@ def forward_triton(
         return
     for bucket, (first, lines, most_bags) in zip(layout.buckets, segments.spans, strict=True):
         tile = tiles(bucket.width)
-        blocks = cdiv(most_bags, tile.bags)
+        # Triton 3.6 cannot lay out a checked tile of several bags. The sums are the same.
+        block = 1 if rows.checked else tile.bags
+        blocks = cdiv(most_bags, block)
         _pool(
             blocks * lines, out, *batch, scales, first, blocks, warps=tile.warps,
-            checked=rows.checked, WIDTH=bucket.width, VECTOR=layout.vector, BLOCK=tile.bags,
+            checked=rows.checked, WIDTH=bucket.width, VECTOR=layout.vector, BLOCK=block,
             UNROLL=tile.unroll, MEAN=layout.pooling == "mean",
         )  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Allocates a module's weights, optimizer state and cache, and gives each table its views."""
 
+import errno
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -66,6 +67,8 @@ class Storage:
             free = torch.cuda.mem_get_info(device)[0]
             raise MemoryError(self._shortage(f"{device} has {gib(free)} free")) from None
         except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT, errno.EFBIG):
+                raise OSError(error.errno, f"host_dir {host_dir}: {error.strerror}") from None
             where = "host memory" if device.type == "cuda" else host_dir or "the temporary folder"
             raise OSError(error.errno, self._shortage(f"{where}: {error.strerror}")) from None
         self.rows.bind()
