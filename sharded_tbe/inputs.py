@@ -15,8 +15,15 @@ _KEPT_SEGMENTS = 64
 class Request(NamedTuple):
     ids: Ids
     scales: torch.Tensor | None
-    identity: Hashable  # None if changes to the tensors could not be seen
     given: tuple[torch.Tensor, torch.Tensor]
+    sizes: Sizes
+
+    def identity(self) -> Hashable:
+        """Equal for the same memory, unchanged. None if a change could not be seen."""
+        if self.given[0].is_inference() or self.given[1].is_inference():
+            return None
+        marks = [(t.data_ptr(), t.numel(), t.stride(0), t.dtype, t._version) for t in self.given]
+        return (*marks, self.sizes)
 
 
 class Reader:
@@ -53,11 +60,7 @@ class Reader:
         if offsets.numel() == 1 and indices.numel():
             raise ValueError(f"offsets has no bags for the {len(indices):,} indices")
         ids = Ids(indices.contiguous(), offsets.contiguous(), self._segments_for(sizes))
-        identity = None
-        if not (given[0].is_inference() or given[1].is_inference()):
-            marks = [(t.data_ptr(), t.numel(), t.stride(0), t.dtype, t._version) for t in given]
-            identity = (*marks, sizes)
-        return Request(ids, scales, identity, given)
+        return Request(ids, scales, given, sizes)
 
     def _unpack(self, features: Any, scales: Any, sizes: Any) -> tuple[Any, Any, Any, Any]:
         keys = features.keys()

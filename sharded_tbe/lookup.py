@@ -1,6 +1,7 @@
 """One step's path through the kernels: prefetch, forward, backward and update."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +15,6 @@ from sharded_tbe.kernels import Kernels
 from sharded_tbe.kernels.bounds import Faults
 from sharded_tbe.kernels.layout import Ids
 from sharded_tbe.kernels.prepare import Prepared, Uses
-from sharded_tbe.kernels.tiles import SORT_BESIDE_FORWARD
 from sharded_tbe.kernels.update import Step
 from sharded_tbe.optim import Optimizer
 from sharded_tbe.storage.buffers import Storage
@@ -67,18 +67,17 @@ class Lookup:
     def _prepare(self, ids: Ids) -> Prepared:
         return self.kernels.group(self.rows, self.kernels.linearize(self.rows, ids))
 
-    def _start_here(self, prepare: Any) -> Batch:
+    def _start_here(self, prepare: Callable[[], Prepared]) -> Batch:
         """Prepare a batch that is needed at once. Only the side streams may change the cache."""
-        pipeline = self.pipeline
-        batch = pipeline.start(prepare, None if self.cache is None else pipeline.now())
-        pipeline.arrive(batch)
+        batch = self.pipeline.start(prepare, aside=self.cache is not None)
+        self.pipeline.arrive(batch)
         return batch
 
     def prefetch(self, request: Request) -> None:
-        pipeline = self.pipeline
-        if request.identity is not None and request.identity not in pipeline.queue:
-            batch = pipeline.start(partial(self._prepare, request.ids), pipeline.now())
-            pipeline.enqueue(request.identity, request.ids, request.given, batch)
+        pipeline, identity = self.pipeline, request.identity()
+        if identity is not None and identity not in pipeline.queue:
+            batch = pipeline.start(partial(self._prepare, request.ids), aside=True)
+            pipeline.enqueue(identity, request.ids, request.given, batch)
 
     def __call__(self, request: Request) -> torch.Tensor:
         scaled = request.scales is not None and request.scales.requires_grad
@@ -91,20 +90,16 @@ class Lookup:
 
     def forward(self, request: Request, backward: bool) -> tuple[torch.Tensor, Batch | None]:
         pipeline, ids = self.pipeline, request.ids
-        batch = pipeline.queue.pop(request.identity, None) if pipeline.queue else None
-        if backward or batch is not None or self.cache is not None:
-            pipeline.refresh()
+        batch = pipeline.queue.pop(request.identity(), None) if pipeline.queue else None
+        pipeline.refresh()
         if batch is not None:
             pipeline.arrive(batch)
         elif self.cache is not None:
             batch = self._start_here(partial(self._prepare, ids))
-        sort = backward and batch is None
-        fork = pipeline.now() if sort and ids.indices.numel() >= SORT_BESIDE_FORWARD else None
         out = ids.indices.new_empty(self.layout.output_shape(ids), dtype=self.output_dtype)
         self.kernels.forward(out, self.rows, ids, request.scales, self.faults)
-        if sort:
-            batch = pipeline.start(partial(self._prepare, ids), fork)
-            pipeline.arrive(batch)
+        if backward and batch is None:  # Second, so that the device works while the host launches.
+            batch = pipeline.start(partial(self._prepare, ids), aside=False)
         return out, batch
 
     def backward(
@@ -160,8 +155,7 @@ class Lookup:
         training, optimizer = self.training, self.training.optimizer
         assert optimizer is not None
         training.step += 1
-        per_row = {name: self.rows.states[name][0] for name in self.rows.per_row}
-        training.summary = optimizer._summary(training.step, per_row, training.summary)
+        training.summary = optimizer._summary(training.step, self.rows.states, training.summary)
         step = Step(
             type(optimizer).update,
             optimizer._arguments(training.step),
@@ -215,8 +209,9 @@ class _Function(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():  # create_graph=True; the wrapper costs too much to keep on
+            return once_differentiable(_Function.backward)(ctx, grad)  # type: ignore[no-any-return]
         batch, scales = ctx.claim.batch, None
         if ctx.scaled or batch.prepared is None:
             indices, offsets, scales = ctx.saved_tensors

@@ -25,7 +25,7 @@ from sharded_tbe.telemetry import (
 
 __all__ = ["TableBatchedEmbedding"]
 
-_SGD, _CACHE = SGD(), Cache()
+_SGD, _CACHE, _HERE = SGD(), Cache(), nullcontext()
 
 
 class TableBatchedEmbedding(torch.nn.Module):
@@ -135,11 +135,10 @@ class TableBatchedEmbedding(torch.nn.Module):
         device = self._storage.device
         if device.type == "meta":
             raise RuntimeError("the tables are on the meta device: call to_empty(device=...) first")
-        if device.type == "cpu" or device.index == torch.cuda.current_device():
-            return nullcontext()
+        if device.type == "cpu" or device.index == torch._C._cuda_getDevice():
+            return _HERE
         return torch.cuda.device(device)
 
-    @torch.compiler.disable
     def forward(
         self,
         indices: Any,
@@ -148,8 +147,10 @@ class TableBatchedEmbedding(torch.nn.Module):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> torch.Tensor:
         """Look up `indices` with `offsets`, in FBGEMM's layout, or a `KeyedJaggedTensor`."""
+        sizes = batch_size_per_feature_per_rank
+        if torch.compiler.is_dynamo_compiling():  # As a decorator this would slow every eager call.
+            return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)  # type: ignore[no-any-return]
         with self._on_device():
-            sizes = batch_size_per_feature_per_rank
             out = self._lookup(self._reader.read(indices, offsets, per_sample_weights, sizes))
             if self._monitor is not None:
                 self._monitor.tick()
@@ -289,3 +290,6 @@ class TableBatchedEmbedding(torch.nn.Module):
         self._settings, self._training, self.training, device, tensors = state["parts"]
         self.logger = instance_logger()
         self._build(device, tensors)
+
+
+_uncompiled_forward = torch.compiler.disable(TableBatchedEmbedding.forward)

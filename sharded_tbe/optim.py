@@ -77,10 +77,10 @@ class Optimizer:
     def _arguments(self, step: int) -> tuple[float, ...]:
         numbers = self.numbers(step)
         names = _parameters(type(self).update)[3 + len(self.state) :]
-        return tuple(float(numbers[n] if n in numbers else getattr(self, n)) for n in names)
+        return tuple([float(numbers[n] if n in numbers else getattr(self, n)) for n in names])
 
     def _summary(
-        self, step: int, state: Mapping[str, torch.Tensor], last: torch.Tensor | None
+        self, step: int, state: Mapping[str, Any], last: torch.Tensor | None
     ) -> torch.Tensor | None:
         """A device scalar drawn from all per-row state: `update`'s last argument, `summary`."""
         return None
@@ -184,11 +184,11 @@ class CounterRowwiseAdagrad(_Rowwise):
         }
 
     def _summary(
-        self, step: int, state: Mapping[str, torch.Tensor], last: torch.Tensor | None
+        self, step: int, state: Mapping[str, Any], last: torch.Tensor | None
     ) -> torch.Tensor | None:
         every = self.max_counter_update_freq
         if last is None or (every > 0 and step % every == 0):
-            return state["row_counter"].max().add(1).view(1)
+            return state["row_counter"][0].max().add(1).view(1)
         return last
 
     @staticmethod

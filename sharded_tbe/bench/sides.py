@@ -27,6 +27,7 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
     "lars": (optim.LARS, "LARS_SGD"),
 }
 _WAYS = 32
+_BYTES_IN_FLIGHT = 72  # for each id of a batch
 # FBGEMM's buffers with an entry for each slot, and what an empty slot holds.
 _SLOT_BUFFERS = {"lxu_cache_state": -1, "lxu_state": 0, "lxu_cache_locking_counter": 0}
 
@@ -44,7 +45,11 @@ def cache_bytes(workload: Workload) -> int:
 
 
 def our_cache(workload: Workload) -> Cache:
-    size = cache_bytes(workload) if workload.placement == "cached" else None
+    """FBGEMM's bytes, less the room that our batches in flight take beyond its own."""
+    size = None
+    if workload.placement == "cached":
+        ids = workload.batch_size * sum(f.ids_per_bag for f in workload.features)
+        size = max(cache_bytes(workload) - _BYTES_IN_FLIGHT * ids, cache_bytes(workload) * 3 // 4)
     return Cache(policy=workload.policy, bytes=size, staging_rows=workload.staging_rows)
 
 

@@ -93,7 +93,7 @@ def backward_triton(
         if bucket.frozen:
             break
         tile = tiles(bucket.width)
-        partials = grad.new_empty(2 * (count // CHUNK + 1) * bucket.width, dtype=torch.float32)
+        partials = rows.scratch(2 * (count // CHUNK + 1) * bucket.width)
         shared = (rows.bound, partials, batch.keys, counters, number, *target)
         constants = {
             "WIDTH": bucket.width, "VECTOR": layout.vector, "CHUNK": CHUNK, "UPDATE": update,

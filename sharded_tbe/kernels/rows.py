@@ -60,6 +60,7 @@ class Store:
     checked: bool = False
     bound: Bound = field(init=False)
     sorter: Sorter = field(init=False)
+    _scratch: torch.Tensor | None = None
 
     def bind(self) -> None:
         """Gather the buffers for kernels, once all are allocated."""
@@ -69,6 +70,13 @@ class Store:
         cache = () if self.index is None else (self.index, self.dirty, self.slot_dim)
         states = tuple(self.states.values())
         self.bound = Bound(Buffers(places, len(places), edges, self.weights, states, cache))
+
+    def scratch(self, size: int) -> torch.Tensor:
+        """At least `size` floats for the model's stream. They are kept: autograd's thread wakes
+        with cold caches, and one allocation there costs more than a launch."""
+        if self._scratch is None or self._scratch.numel() < size:
+            self._scratch = torch.empty(size, dtype=torch.float32, device=self.device)
+        return self._scratch
 
     @cached_property
     def per_row_bits(self) -> int:

@@ -12,8 +12,7 @@ from sharded_tbe.kernels.launch import INTERPRETED, cdiv
 SHORT_RUN = 8  # uses of a row that share a tile with other rows
 CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
 IDS_BLOCK = 512  # for kernels with one lane for each id or slot
-COPY_PROGRAMS = 4  # saturate PCIe; more are slower, and take SMs from the model
-SORT_BESIDE_FORWARD = 400_000  # ids from which a second stream gains more than it costs
+COPY_PROGRAMS = 8  # saturate PCIe; more are slower, and take SMs from the model
 
 
 class Tiles(NamedTuple):
@@ -52,4 +51,4 @@ def shared_grid(items: int, each: int, most: int) -> int:
 def backward_grid(ids: int, share: float) -> int:
     """Programs for a bucket with this `share` of the features. Small shares of the work balance
     best, and a full wave is launched in case the bucket has most of the ids after all."""
-    return max(shared_grid(int(ids * share), 24, 1 << 18), shared_grid(ids, 16, 4096))
+    return shared_grid(max(int(ids * share / 24), min(cdiv(ids, 16), 4096)), 1, 1 << 18)

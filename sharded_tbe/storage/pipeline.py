@@ -45,32 +45,29 @@ class Pipeline:
         self.abandoned: deque[Batch] = deque()  # filled by the garbage collector, at any moment
         self.serial = 0
 
-    def start(self, prepare: Callable[[], Prepared], after: Any = None) -> Batch:
-        """Prepare a batch and fetch its rows on the side streams, once the event `after` has
-        passed. Without one, do it on the current stream."""
+    def start(self, prepare: Callable[[], Prepared], aside: bool) -> Batch:
+        """Prepare a batch and fetch its rows, after what the current stream holds: on the side
+        streams, or with no cache on the current stream itself."""
         self.serial += 1
         self._sweep()
         batch, streams = Batch(self.serial, None), self.streams
-        if after is None:
+        if not aside:
             self._prepare(batch, prepare)
-            self._fetch(batch)
             return batch
         current, last = streams.current(), streams.prepare
         try:
-            streams.wait(last, after)
+            streams.order(current, last)
             streams.use(last)
             self._prepare(batch, prepare)
             if self.cache is not None:
                 streams.order(last, streams.copy)
                 streams.use(last := streams.copy)
-                self._fetch(batch)
+                if batch.admission is not None:
+                    self.cache.move(batch.admission.early)
             batch.ready = streams.mark(last, batch.serial % _BITS)
         finally:
             streams.use(current)
         return batch
-
-    def now(self) -> Any:
-        return self.streams.mark(self.streams.current(), _BITS)
 
     def _prepare(self, batch: Batch, prepare: Callable[[], Prepared]) -> None:
         batch.prepared = prepare()
@@ -78,10 +75,6 @@ class Pipeline:
         if self.cache is not None:
             live = sum(1 << serial % _BITS for serial in self.flight)
             batch.admission = self.cache.admit(batch.prepared.keys, 1 << batch.serial % _BITS, live)
-
-    def _fetch(self, batch: Batch) -> None:
-        if self.cache is not None and batch.admission is not None:
-            self.cache.move(batch.admission.early)
 
     def enqueue(self, identity: Hashable, ids: Ids, given: Any, batch: Batch) -> None:
         batch.identity, batch.inputs = identity, given

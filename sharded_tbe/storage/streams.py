@@ -30,10 +30,6 @@ class Streams:
 
     def follow(self) -> None:
         """Take the current stream as the model's."""
-        current = self.current()
-        if current != self.compute:
-            self.order(self.compute, current)
-            self.compute = current
 
     def synchronize(self) -> None:
         """Wait on the host for all three."""
@@ -64,6 +60,11 @@ class CudaStreams(Streams):
 
     def wait(self, stream: Any, event: Any) -> None:
         event.wait(stream)
+
+    def follow(self) -> None:
+        if torch._C._cuda_getCurrentRawStream(self.index) != self.compute.cuda_stream:
+            self.order(self.compute, current := self.current())
+            self.compute = current
 
     def synchronize(self) -> None:
         for stream in (self.compute, self.prepare, self.copy):
