@@ -64,6 +64,9 @@ def main(
     steps: Annotated[int | None, _timing("Steps in a turn: 30, or 3 on a CPU.", min=1)] = None,
     warmup: Annotated[int | None, _timing("Steps before the first turn.", min=1)] = None,
     alone: Annotated[bool, _timing("Time our side only, without FBGEMM.", "--alone")] = False,
+    one_thread: Annotated[
+        bool, _timing("Run backward on the calling thread, not autograd's.", "--one-thread")
+    ] = False,
     profile: Annotated[
         bool, _timing("List each kernel's time, and the host's.", "--profile")
     ] = False,
@@ -99,6 +102,7 @@ def main(
         rounds=rounds,
         steps=steps or defaults["steps"],
         alone=alone,
+        one_thread=one_thread,
         profile=profile,
     )
     if any(result.error for result in run(workloads, settings, json).results):

@@ -42,7 +42,8 @@ def run(workloads: Sequence[Workload], settings: Settings, json: Path | None = N
     save()
     for workload in workloads:
         try:
-            result = bench.measure(workload)
+            with torch.autograd.set_multithreading_enabled(not settings.one_thread):
+                result = bench.measure(workload)
         except Exception as error:
             if not isinstance(error, ValueError | OSError | MemoryError | torch.OutOfMemoryError):
                 traceback.print_exc()

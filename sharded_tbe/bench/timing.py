@@ -21,6 +21,7 @@ class Settings:
     rounds: int = 5
     steps: int = 30
     alone: bool = False
+    one_thread: bool = False
     profile: bool = False
 
 

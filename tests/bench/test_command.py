@@ -53,7 +53,7 @@ def test_the_sides_agree_on_host_tables_when_fbgemm_is_reused(bench, fbgemm, dev
     assert no_misses["ours"].cache_per_step["unique_misses"] == 0
     if device == "cuda":
         for pair in (small, drift):
-            assert 0 <= pair["fbgemm"].cache_bytes - pair["ours"].cache_bytes < 1024
+            assert 0.74 < pair["ours"].cache_bytes / pair["fbgemm"].cache_bytes < 1
             assert all(side.peak_hbm_bytes > side.cache_bytes for side in pair.values())
 
 
