@@ -31,7 +31,7 @@ from sharded_tbe.kernels.rows import Store, describe, table_of
 from sharded_tbe.kernels.tiles import CHUNK, backward_grid, shared_grid, tiles
 from sharded_tbe.kernels.update import Step, begin, finish, for_triton, update_torch
 
-_CPU_BLOCK = 1 << 18  # elements updated at once, so that temporaries stay in the CPU's cache
+_CPU_BLOCK = 1 << 19  # elements updated at once, so that temporaries stay in the CPU's cache
 
 
 class Sums(NamedTuple):
@@ -59,11 +59,11 @@ def backward_torch(
         keys, uses = batch.keys[span].unique_consecutive(return_counts=True)
         if even:
             table = grad.view(-1, place.dim)
-            picks = batch.sources[span].long() // (place.dim // layout.vector)
+            picks = batch.sources[span].div(place.dim // layout.vector, rounding_mode="trunc")
         else:
             sources, picks = batch.sources[span].unique(return_inverse=True)
-            table = gradient_rows(layout, grad, place.dim)[sources]
-        edges = F.pad(uses.cumsum(0), (1, 0))
+            table = gradient_rows(layout, grad, place.dim).index_select(0, sources)
+        edges = F.pad(uses.cumsum(0, dtype=picks.dtype), (1, 0))
         block = max(1, _CPU_BLOCK // place.dim)
         for low in range(0, len(keys), block):
             offsets = edges[low : low + block + 1]

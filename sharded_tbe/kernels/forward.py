@@ -43,7 +43,10 @@ def forward_torch(
             distinct, picks = picks.unique(return_inverse=True)
             table = Located(rows, place, distinct).read(rows.weights)
         if pooling == "none":
-            out[span][slice(None) if live is None else live] = table[picks].to(out.dtype)
+            if live is None and out.dtype == table.dtype:
+                torch.index_select(table, 0, picks, out=out[span])
+            else:
+                out[span][slice(None) if live is None else live] = table[picks].to(out.dtype)
             continue
         pooled = F.embedding_bag(
             picks, table, offsets, mode="sum", per_sample_weights=scale, include_last_offset=True

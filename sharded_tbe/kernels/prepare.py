@@ -80,9 +80,9 @@ def linearize_torch(rows: Store, ids: Ids) -> Uses:
         uses.keys[span] = keys if live is None else keys.where(live, layout.no_key)
         lengths = offsets.diff()
         if layout.pooling == "none":
-            sources = torch.arange(span.start, span.stop) * place.dim // layout.vector
+            sources = torch.arange(span.start, span.stop) * (place.dim // layout.vector)
         else:
-            firsts = (out + stride * torch.arange(len(lengths))) // layout.vector
+            firsts = out // layout.vector + stride // layout.vector * torch.arange(len(lengths))
             sources = firsts.repeat_interleave(lengths)
         uses.sources[span] = sources
         if uses.shares is not None:

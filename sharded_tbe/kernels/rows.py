@@ -117,7 +117,11 @@ class Located:
             self.rows.slots(plane, self.place)[self.slots] = values[self.hit]
             self.rows.dirty[self.slots] = 1
             ids, values = ids[~self.hit], values[~self.hit]
-        self.rows.home(plane, self.place).index_copy_(0, ids, values)
+        home = self.rows.home(plane, self.place)
+        if self.rows.layout.vector == 4:  # torch copies an element at a time, so take wide ones
+            wide = torch.complex128 if home.itemsize == 4 else torch.int64
+            home, values = home.view(wide), values.contiguous().view(wide)
+        home.index_copy_(0, ids, values)
 
 
 @triton.jit

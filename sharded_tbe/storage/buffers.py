@@ -1,7 +1,9 @@
 """Allocates a module's weights, optimizer state and cache, and gives each table its views."""
 
+import ctypes
 import errno
 import math
+import mmap
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,16 @@ from sharded_tbe.storage.host import HostMemory, physical_memory
 from sharded_tbe.tables import Cache, Table
 
 _INIT_ELEMENTS = 1 << 22
+_OWN_MAPPING = 32 << 20  # bytes from which malloc maps fresh pages, and does not reuse its heap
+
+
+def with_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Ask for huge pages under a large CPU tensor that is not written yet. With small ones, the
+    first write is several times slower, and most reads of a random row miss the TLB."""
+    if fresh.is_cpu and fresh.nbytes >= _OWN_MAPPING:
+        first = ctypes.c_void_p(fresh.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(first, ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 @dataclass(frozen=True)
@@ -88,7 +100,8 @@ class Storage:
         any_host = any(place.tier == HOST for place in layout.places)
 
         def zeros(size: int, dtype: torch.dtype) -> torch.Tensor:
-            return torch.zeros(max(size, 1), dtype=dtype, device=self.device)
+            fresh = torch.empty(max(size, 1), dtype=dtype, device=self.device)
+            return with_huge_pages(fresh).zero_()
 
         def plane(elements: list[int], dtype: torch.dtype) -> Plane:
             tiers = [zeros(elements[DEVICE], dtype)]
