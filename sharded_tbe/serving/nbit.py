@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sharded_tbe.extras import require_torchrec
 from sharded_tbe.serving.files import StoredTable
-from sharded_tbe.serving.quantize import Precision
+from sharded_tbe.serving.quantize import Precision, int2_as_int4
 from sharded_tbe.tables import Placement, Pooling
 
 MAX_STORED_ROWS = 2**31 - 1  # the CUDA kernels hold a row number in 32 bits
@@ -42,6 +42,9 @@ class NBitTables:
             "uvm": location.MANAGED,
             "cached": location.MANAGED_CACHING,
         }
+        # FBGEMM's int2 kernels for CUDA return wrong columns (seen in 1.6 on an H100).
+        self._widen = precision == "int2" and device.type == "cuda"
+        kind = fbgemm.SparseType("int4" if self._widen else precision)
         specs = []
         for table in tables:
             if table.stored_rows > MAX_STORED_ROWS:
@@ -56,7 +59,7 @@ class NBitTables:
                 )
             where = locations[placements[table.name]] if device.type == "cuda" else location.HOST
             shape = max(table.stored_rows, 1), padded(table.dim)
-            specs.append((table.name, *shape, fbgemm.SparseType(precision), where))
+            specs.append((table.name, *shape, kind, where))
         self._tbe = tbe = fbgemm.IntNBitTableBatchedEmbeddingBagsCodegen(
             specs,
             feature_table_map=feature_table_map,
@@ -86,11 +89,12 @@ class NBitTables:
 
     def fill(self, table: int, start: int, packed: Tensor) -> None:
         """Store consecutive rows, before the first lookup."""
-        rows = self._rows[table]
+        rows, packed = self._rows[table], int2_as_int4(packed) if self._widen else packed
         rows[start : start + len(packed), : packed.shape[1]] = packed.to(rows.device)
 
     def update(self, table: int, numbers: Tensor, packed: Tensor) -> None:
         """Replace rows, and their copies in the cache. It admits and evicts nothing."""
+        packed = int2_as_int4(packed) if self._widen else packed
         tbe, width = self._tbe, packed.shape[1]
         self._rows[table][numbers, :width] = packed
         if table in self._cache_starts and len(numbers):

@@ -54,3 +54,9 @@ def dequantize(packed: Tensor, dim: int, precision: Precision) -> Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
     codes = (packed[:, 4:, None] >> shifts & 2**bits - 1).flatten(1)[:, :dim]
     return codes * header[:, :1] + header[:, 1:]
+
+
+def int2_as_int4(packed: Tensor) -> Tensor:
+    """The same values with four bits to a code, padded to a multiple of four columns."""
+    halves = torch.stack([packed[:, 4:] & 15, packed[:, 4:] >> 4], 2).flatten(1)
+    return torch.cat([packed[:, :4], halves & 3 | halves >> 2 << 4], 1)
