@@ -22,6 +22,7 @@ from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingEnv2D
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from sharded_tbe.distributed.empty import taking_empty_batches
 from sharded_tbe.distributed.kernel import Kernel, Site
 from sharded_tbe.distributed.lookups import Lookup, PooledLookup, SequenceLookup
 from sharded_tbe.distributed.means import MeanDivisor
@@ -92,6 +93,7 @@ class Collection:
     _lookups: list[nn.Module]
     _device: torch.device | None
     _env: ShardingEnv
+    _input_dists: list[Any]
     _table_name_to_config: dict[str, Any]
 
     def __init__(
@@ -121,6 +123,10 @@ class Collection:
                 if not info.param.requires_grad:
                     self._frozen.add(info.embedding_config.name)
         return groups
+
+    def _create_input_dist(self, *args: Any, **kwargs: Any) -> None:
+        super()._create_input_dist(*args, **kwargs)  # type: ignore[misc]
+        self._input_dists[:] = map(taking_empty_batches, self._input_dists)
 
     def reset_parameters(self) -> None:
         for kernel in self.kernels():

@@ -176,6 +176,11 @@ def row_wise_mean_of_an_empty_batch(world, where):
     match_torch(world, three("row_wise", pooling="mean"), size=[0, 6 * (where == "on_one_rank")])
 
 
+@case()
+def table_row_wise_with_empty_batches(world):
+    match_torch(world, three("table_row_wise"), size=[0, 0])
+
+
 @case("row_wise", "table_wise", "column_wise", "data_parallel")
 def mean_and_sum_beside_a_row_wise_mean(world, sharding):
     specs = [
