@@ -15,6 +15,7 @@ from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import construct_module_sharding_plan, row_wise
 from torchrec.distributed.types import CacheParams, ShardingPlan
 from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.streamable import Pipelineable
 
 from sharded_tbe import checkpoint, optim
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
@@ -24,7 +25,7 @@ BATCH, STEPS = 128, 60
 
 
 @dataclass
-class Batch:
+class Batch(Pipelineable):
     history: KeyedJaggedTensor
     labels: torch.Tensor
 
