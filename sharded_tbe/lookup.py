@@ -17,7 +17,7 @@ from sharded_tbe.kernels.layout import Ids
 from sharded_tbe.kernels.prepare import Prepared, Uses
 from sharded_tbe.kernels.update import Step
 from sharded_tbe.optim import Optimizer
-from sharded_tbe.storage.buffers import Storage
+from sharded_tbe.storage.buffers import Storage, with_huge_pages
 from sharded_tbe.storage.cache import RowCache
 from sharded_tbe.storage.pipeline import Batch, Pipeline
 from sharded_tbe.tables import Policy
@@ -97,7 +97,7 @@ class Lookup:
         elif self.cache is not None:
             batch = self._start_here(partial(self._prepare, ids))
         out = ids.indices.new_empty(self.layout.output_shape(ids), dtype=self.output_dtype)
-        self.kernels.forward(out, self.rows, ids, request.scales, self.faults)
+        self.kernels.forward(with_huge_pages(out), self.rows, ids, request.scales, self.faults)
         if backward and batch is None:  # Second, so that the device works while the host launches.
             batch = pipeline.start(partial(self._prepare, ids), aside=False)
         return out, batch
