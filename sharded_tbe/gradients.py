@@ -3,6 +3,7 @@
 Their number of rows is needed on the host, so unlike a fused step these wait for the device.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ class RowGradients(NamedTuple):
         lines = torch.arange(len(self.keys), device=self.keys.device)
         return Uses(self.keys, lines * (layout.max_dim // layout.vector))
 
-    def sparse(self, layout: Layout, weights: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    def sparse(self, layout: Layout, weights: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
         """A gradient for each of the user's tables, on its device and in its type."""
         gradients: list[torch.Tensor | None] = [None] * len(weights)
         for place, span in layout.split(self.keys):

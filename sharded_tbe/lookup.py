@@ -1,7 +1,7 @@
 """One step's path through the kernels: prefetch, forward, backward and update."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,14 +53,14 @@ class Lookup:
             self.cache = RowCache(self.rows, storage.slots, policy, self.kernels)
         self.pipeline = Pipeline(storage.device, self.cache)
         # What makes autograd call `backward`: the tables themselves, or a stand-in for them.
-        self.parameters: list[torch.Tensor] = []
+        self.parameters: list[torch.nn.Parameter] = []
         if training.optimizer is None:
             self.parameters = [
                 torch.nn.Parameter(storage.weights(number), requires_grad=not table.frozen)
                 for number, table in enumerate(storage.tables)
             ]
         self.trains = not all(table.frozen for table in storage.tables)
-        self.anchors = self.parameters or [
+        self.anchors: Sequence[torch.Tensor] = self.parameters or [
             torch.empty(0, device=storage.device, requires_grad=self.trains)
         ]
 
@@ -167,7 +167,9 @@ class Lookup:
 
     def flush(self) -> None:
         if self.storage.device.type != "meta" and self.storage.memory.host_bytes:
-            self.pipeline.alone(lambda: self.cache is not None and self.cache.write_back())
+            with self.pipeline.alone():
+                if self.cache is not None:
+                    self.cache.write_back()
             self.pipeline.streams.synchronize()
 
     def warm(self, keys: torch.Tensor, counts: torch.Tensor) -> None:
@@ -181,7 +183,9 @@ class Lookup:
         pipeline.refresh()
         uses = Uses(keys, torch.zeros_like(keys))
         pipeline.release(self._start_here(partial(self.kernels.group, self.rows, uses)))
-        pipeline.alone(lambda: (cache.credit(keys, counts), cache.slots.counters.copy_(counters)))
+        with pipeline.alone():
+            cache.credit(keys, counts)
+            cache.slots.counters.copy_(counters)
         cache.calls = calls
 
 

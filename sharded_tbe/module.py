@@ -77,7 +77,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         self._bounds = self._monitor = None
         if s.bounds_check != "ignore":
             self._bounds = BoundsMonitor(storage, s.bounds_check, self.logger)
-        faults = self._bounds and self._bounds.faults
+        faults = None if self._bounds is None else self._bounds.faults
         self._lookup = Lookup(storage, s.cache.policy, self._training, s.output_dtype, faults)
         self._pipeline = self._lookup.pipeline
         if self._lookup.cache is not None:

@@ -84,7 +84,7 @@ def backward_triton(
     layout, count = rows.layout, batch.keys.numel()
     counters, items, longs = batch.work
     if isinstance(to, Step):
-        target = (None, to.numbers, to.summary, to.count % 2**31)
+        target = (None, to.numbers, to.summary, to.serial % 2**31)
         update = for_triton(to.update)
         bits, lowest = FORMATS[rows.weights[0].dtype] if to.stochastic else (0, 0)
     else:

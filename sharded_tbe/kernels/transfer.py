@@ -132,5 +132,5 @@ def _transfer(
             if not PER_ROW >> i & 1:
                 _swap(rows.states[i], held, old, new, 2)
         if PUBLISH:
-            store(rows.cache[0], new[3], slot, live)
+            store(rows.cache[0], new[3], slot, live)  # type: ignore[index]
         first += tl.num_programs(0) * BLOCK

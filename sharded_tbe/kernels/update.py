@@ -24,7 +24,7 @@ class Step(NamedTuple):
     update: Callable[..., Any]
     numbers: tuple[float, ...]
     summary: torch.Tensor | None
-    count: int
+    serial: int  # the first step is 1
     stochastic: bool
 
 
@@ -63,7 +63,7 @@ def update_torch(
     )
     dtype = rows.weights[0].dtype
     if step.stochastic:
-        weights = round_torch(weights, dtype, place.seed, step.count, where.ids)
+        weights = round_torch(weights, dtype, place.seed, step.serial, where.ids)
     where.write(rows.weights, weights.to(dtype))
     for (name, plane), state in zip(rows.states.items(), states, strict=True):
         if name in rows.per_row:
@@ -85,9 +85,9 @@ def begin(
     values = (read(rows.weights, where, columns, mask).to(tl.float32),)
     for i in tl.static_range(len(rows.states)):
         if PER_ROW >> i & 1:
-            values = values + (load(rows.states[i][0], key, live)[:, None],)  # noqa: RUF005
+            values = values + (load(rows.states[i][0], key, live)[:, None],)  # type: ignore[assignment]  # noqa: RUF005
         else:
-            values = values + (read(rows.states[i], where, columns, mask),)  # noqa: RUF005
+            values = values + (read(rows.states[i], where, columns, mask),)  # type: ignore[assignment]  # noqa: RUF005
     return values, where, row, place[0], mask
 
 
@@ -100,7 +100,7 @@ def finish(
     values, where, row, dim, mask = begun
     arguments = (values[0], gradients, dim.to(tl.float32)[:, None])
     for i in tl.static_range(1, len(values)):
-        arguments = arguments + (values[i],)  # noqa: RUF005
+        arguments = arguments + (values[i],)  # type: ignore[assignment]  # noqa: RUF005
     if summary is None:
         new = UPDATE(*arguments, *numbers)
     else:

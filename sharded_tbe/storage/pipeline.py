@@ -9,7 +9,8 @@ Three rules keep every update:
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,15 +95,17 @@ class Pipeline:
         """Before a forward or backward: take in what was written through views."""
         self.streams.follow()
         if self.cache is not None and self.cache.stale:
-            self.alone(self.cache.reload)
+            with self.alone():
+                self.cache.reload()
 
-    def alone(self, work: Callable[[], object]) -> None:
-        """Do `work` on the model's stream while the side streams stand still."""
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Work on the model's stream while the side streams stand still."""
         streams = self.streams
         streams.follow()
         streams.order(streams.prepare, streams.compute)
         streams.order(streams.copy, streams.compute)
-        work()
+        yield
         streams.order(streams.compute, streams.prepare)
 
     def release(self, batch: Batch) -> None:
