@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from planners.hardware import Hardware
+from planners.hardware import Costs, Hardware
 from planners.layouts import Layout
 from planners.misses import Array, CacheModel, distinct, spread, zipf
 from planners.profile import TableProfile
@@ -93,8 +93,8 @@ class Shards:
     lookup_ms: Array
     exchange_ms: Array
     slot_bytes: int
-    miss_ms: float
-    no_slot_ms: float  # on top of a miss
+    row_bytes: int
+    costs: Costs
 
     @cached_property
     def hbm(self) -> Array:
@@ -109,6 +109,23 @@ class Shards:
         """Equal for tables that share a module on a rank."""
         table = self.demand.table
         return table.group, table.weight_bytes, table.pooled, self.layout.sharding
+
+    def transfer_ms(self, misses: Array, no_slot: Array, footprint: Array | float) -> Array:
+        """Moving each shard's missed rows, on ranks that have `footprint` bytes of host tables.
+
+        Rows move in order of address, so the denser they are, the more share a page's translation.
+        """
+        table, costs = self.demand.table, self.costs
+        trained = not table.frozen
+        pages = np.maximum(self.host / (1e3 * costs.host_page_kb), 1)
+        beyond_reach = 1 - 1 / np.maximum(footprint / (1e9 * costs.host_reach_gb), 1)
+
+        def one_way(rows: Array) -> Array:
+            touched = pages * -np.expm1(-rows * (1 + table.element_states * trained) / pages)
+            translating = touched * beyond_reach * costs.host_page_ns
+            return (rows * self.row_bytes / costs.host_gb_s + translating) / 1e6
+
+        return (1 + trained) * one_way(misses) + 2 * one_way(no_slot)
 
 
 def shards(
@@ -154,9 +171,6 @@ def shards(
     else:
         exchange = (8 * ids + 4 * bags + 2 * output) * (near + far) / world
 
-    touch_ms = (
-        costs.host_row_ns * (1 + table.element_states * trained) + row_bytes / costs.host_gb_s
-    ) / 1e6
     return Shards(
         demand,
         layout,
@@ -170,6 +184,6 @@ def shards(
         lookup_ms=lookup / 1e6,
         exchange_ms=exchange / 1e6,
         slot_bytes=dim * (table.weight_bytes + 4 * table.element_states) + key + SLOT_BYTES,
-        miss_ms=(1 + trained) * touch_ms,
-        no_slot_ms=2 * touch_ms,
+        row_bytes=row_bytes,
+        costs=costs,
     )

@@ -59,6 +59,7 @@ def table_sheet(plan: Plan, traffic: bool) -> Sheet:
 
 
 def rank_sheet(plan: Plan, detail: bool) -> Sheet:
+    parts = "issue", "lookup", "transfer", "exchange"
     columns = {
         "HBM": "hbm_bytes",
         "weights": "weight_bytes",
@@ -66,7 +67,7 @@ def rank_sheet(plan: Plan, detail: bool) -> Sheet:
         "cache": "cache_bytes",
         **({"batches": "batch_bytes", "dense": "dense_bytes"} if detail else {}),
         "host": "host_bytes",
-        **({f"{p} ms": f"{p}_ms" for p in ("lookup", "transfer", "exchange")} if detail else {}),
+        **({f"{part} ms": f"{part}_ms" for part in parts} if detail else {}),
         "step ms": "step_ms",
     }
 

@@ -14,28 +14,35 @@ MAX_RANKS = 4096
 
 
 class Costs(Spec):
-    """Constants of the time model, as `sharded-tbe bench calibrate` prints them."""
+    """Constants of the time model, as `sharded-tbe bench calibrate` prints them.
 
-    module_ms: float = Field(default=0.3, gt=0)
-    """Fixed time of one module's step."""
-    id_ns: float = Field(default=0.1, gt=0)
-    """Checking and sorting one id."""
-    gather_gb_s: float = Field(default=12000, gt=0)
+    The defaults are those of an H100 80GB HBM3.
+    """
+
+    module_ms: float = Field(default=0.85, gt=0)
+    """CPU time to issue one module's step."""
+    id_ns: float = Field(default=0.18, gt=0)
+    """Checking, sorting and following one id, whatever its row's size."""
+    gather_gb_s: float = Field(default=8000, gt=0)
     """Reading a row, or its gradient, for each id."""
     hbm_gb_s: float = Field(default=2800, gt=0)
     """Updating distinct rows, writing the output and reading its gradient."""
-    cache_ms: float = Field(default=0.15, gt=0)
-    """Fixed time of one cache's step."""
-    cached_id_ns: float = Field(default=0.1, gt=0)
+    cache_ms: float = Field(default=0.6, gt=0)
+    """CPU time to issue one cache's step."""
+    cached_id_ns: float = Field(default=0.2, gt=0)
     """Finding one id in the cache."""
-    slot_ns: float = Field(default=0.01, gt=0)
+    slot_ns: float = Field(default=0.02, gt=0)
     """Scanning one slot for victims."""
-    host_row_ns: float = Field(default=12, gt=0)
-    """Reaching one row in host memory, whatever its size."""
-    host_gb_s: float = Field(default=55, gt=0)
+    host_gb_s: float = Field(default=49, gt=0)
     """Moving bytes to or from host memory."""
-    overlap: float = Field(default=0.6, ge=0, le=1)
-    """With prefetch, the share of the shorter of lookups and transfers that the longer hides."""
+    host_page_ns: float = Field(default=33, gt=0)
+    """Translating the address of one page of host memory."""
+    host_page_kb: float = Field(default=500, gt=0)
+    """The span of host memory in which rows that move together share a translation."""
+    host_reach_gb: float = Field(default=6.5, gt=0)
+    """Host memory whose translations the device keeps, so that they cost nothing."""
+    overlap: float = Field(default=0.95, ge=0, le=1)
+    """Of issuing, lookups and transfers, the share of the shorter two that the longest hides."""
     intra_host_gb_s: float = Field(default=200, gt=0)
     """All-to-all bandwidth of a rank within its host. Assumed, not measured."""
     inter_host_gb_s: float = Field(default=25, gt=0)
@@ -43,14 +50,17 @@ class Costs(Spec):
 
 
 CPU_COSTS = Costs(
+    module_ms=0.3,
     id_ns=50,
     gather_gb_s=10,
     hbm_gb_s=3,
     cache_ms=0.5,
     cached_id_ns=20,
     slot_ns=5,
-    host_row_ns=100,
     host_gb_s=2,
+    host_page_ns=100,
+    host_page_kb=4,
+    host_reach_gb=0.01,
     overlap=0,
     intra_host_gb_s=1,
     inter_host_gb_s=1,

@@ -37,10 +37,11 @@ class Candidate:
     slot_bytes: int = 0
 
 
-def option(shards: Shards, pin: Constraint, staged_rows: float = 0) -> Option:
+def option(shards: Shards, pin: Constraint, footprint: float, staged_rows: float = 0) -> Option:
     """`cached` where that is allowed: it covers `uvm`, which is a small cache.
 
-    `uvm` tables share staging slots, which are capped; a rank has about `staged_rows` of them.
+    A rank has about `footprint` bytes of host tables, and `staged_rows` rows of `uvm` tables,
+    which share a capped number of staging slots.
     """
     rows, block = shards.rows, shards.rows[0]
     if not shards.on_host:
@@ -59,5 +60,6 @@ def option(shards: Shards, pin: Constraint, staged_rows: float = 0) -> Option:
         # A short shard rounds its slots up.
         slots = np.outer(sizes, rows / block) + ((rows > 0) & (rows < block))
         misses, no_slot = (np.interp(fractions, FRACTIONS, y) for y in shards.demand.usual_curve)
-    transfer = misses * shards.miss_ms + no_slot * shards.no_slot_ms
-    return Option(shards, placement, fractions, slots, np.outer(transfer, shards.share))
+    missed, unslotted = np.outer(misses, shards.share), np.outer(no_slot, shards.share)
+    transfer = shards.transfer_ms(missed, unslotted, footprint)
+    return Option(shards, placement, fractions, slots, transfer)

@@ -41,6 +41,8 @@ class RankEstimate:
     cache_slots: int
     misses: float
     """Distinct rows a step."""
+    issue_ms: float
+    """CPU time to queue the step."""
     lookup_ms: float
     transfer_ms: float
     exchange_ms: float
@@ -50,10 +52,6 @@ class RankEstimate:
     def hbm_bytes(self) -> int:
         tables = self.weight_bytes + self.optimizer_bytes + self.cache_bytes
         return tables + self.batch_bytes + self.dense_bytes
-
-
-def step_ms(lookup: Array | float, transfer: Array | float, overlap: float) -> Array:
-    return lookup + transfer - overlap * np.minimum(lookup, transfer)
 
 
 class Problem:
@@ -97,7 +95,10 @@ class Problem:
             ]
             for demand, pin in zip(self.demands, self.pins, strict=True)
         ]
-        self.overlap = hardware.costs.overlap if training.prefetch else 0.0
+        # Issuing, lookups and transfers run side by side, but only prefetch parts the last two.
+        # A step is the longest of these paths, each with what it does not hide of the others.
+        paths = np.eye(3) if training.prefetch else np.array([[1, 0, 0], [0, 1, 1]])
+        self.paths = 1 - hardware.costs.overlap * (1 - paths)
         # Each rank also sends its own ids, and gets its examples' vectors and their gradients.
         example = sum(
             8 * d.ids * (training.prefetch + 1)
@@ -118,27 +119,29 @@ class Problem:
             np.add.at(totals.T, list(choice.ranks), np.transpose(parts))
             modules[s.module].append(i)
         weights, state, cache, batches, host, lookup, exchange = totals
-        slots, misses, transfer = np.zeros((3, world))
+        slots, misses, issue, transfer = np.zeros((4, world))
         table_misses = [0.0] * len(choices)
         for members in modules.values():
-            lookup[list({rank for i in members for rank in choices[i].ranks})] += costs.module_ms
+            issue[list({rank for i in members for rank in choices[i].ranks})] += costs.module_ms
             hosted = {i: choices[i] for i in members if choices[i].shards.on_host}
             if not hosted:
                 continue
             size, slot_bytes, residency, unslotted = self._caches([choices[i] for i in members])
             slots += size
             cache += size * slot_bytes
-            lookup += (size > 0) * costs.cache_ms + size * costs.slot_ns / 1e6
+            issue += (size > 0) * costs.cache_ms
+            lookup += size * costs.slot_ns / 1e6
             for i, choice in hosted.items():
                 s, ranks = choice.shards, list(choice.ranks)
                 missed = s.share * s.demand.cache.misses(s.demand.popularity, residency[ranks])
                 np.add.at(misses, ranks, missed)
-                np.add.at(transfer, ranks, missed * (s.miss_ms + unslotted[ranks] * s.no_slot_ms))
+                moving = s.transfer_ms(missed, missed * unslotted[ranks], host[ranks])
+                np.add.at(transfer, ranks, moving)
                 table_misses[i] = float(missed.sum()) / s.layout.columns
-        step = exchange + step_ms(lookup, transfer, self.overlap)
+        step = exchange + (self.paths @ [issue, lookup, transfer]).max(0)
         dense = np.full(world, self.training.dense_bytes)
         sizes = np.array([weights, state, cache, batches + self.received, dense, host, slots])
-        rest = np.array([misses, lookup, transfer, exchange, step])
+        rest = np.array([misses, issue, lookup, transfer, exchange, step])
         rows = zip(sizes.T.tolist(), rest.T.tolist(), strict=True)
         return [RankEstimate(*[*map(round, a), *b]) for a, b in rows], table_misses
 

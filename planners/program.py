@@ -37,17 +37,18 @@ def solve(
     tables = model.rows(len(problem.tables), 1, 1)
     hbm = model.rows(world, -np.inf, 1 - MARGIN)
     host = model.rows(world // budgets.local, -np.inf, 1 - MARGIN)
-    # A step is the longer of two paths, one through the lookups and one through the transfers.
-    paths = model.rows(2 * world, -np.inf, 0).reshape(2, world)
+    paths = model.rows(len(problem.paths) * world, -np.inf, 0).reshape(-1, world)
     model.put(paths.ravel(), model.columns([1.0], high=np.inf), -1)
-    exposed = 1 - problem.overlap
 
-    def timed(ranks: ArrayLike, lookup: Array, transfer: Array, exchange: Array | float) -> Index:
-        """Columns, one for each row of `lookup` [columns, ranks], that take these times."""
-        mean = (lookup + transfer + exchange).sum(1) / world
-        columns = model.columns(MEAN_WEIGHT * mean)[:, None]
-        model.put(paths[0][ranks], columns, exchange + lookup + exposed * transfer)
-        model.put(paths[1][ranks], columns, exchange + transfer + exposed * lookup)
+    def timed(ranks: Index | list[int], *times: ArrayLike) -> Index:
+        """Columns that take these times to issue, look up, transfer and exchange.
+
+        The times broadcast to [columns, ranks].
+        """
+        parts = np.stack(np.broadcast_arrays(*times), -1)
+        columns = model.columns(MEAN_WEIGHT * parts.sum((1, 2)) / world)[:, None]
+        for path, weights in zip(paths, problem.paths, strict=True):
+            model.put(path[ranks], columns, parts @ [*weights, 1])
         return columns
 
     fixed = len(candidates) == len(problem.tables)
@@ -59,7 +60,7 @@ def solve(
     for candidate, pick, width in zip(candidates, picks, widths, strict=True):
         option, shards, ranks = candidate.option, candidate.option.shards, np.array(candidate.ranks)
         lookup = shards.lookup_ms + option.slots * costs.slot_ns / 1e6
-        sizes = timed(ranks, lookup, option.transfer_ms, shards.exchange_ms)
+        sizes = timed(ranks, 0, lookup, option.transfer_ms, shards.exchange_ms)
         mixtures.append(sizes[:, 0])
         model.put(hbm[ranks], sizes, option.hbm(width) / room)
         model.put(host[ranks // budgets.local], pick, shards.host / max(budgets.host, 1))
@@ -78,7 +79,7 @@ def solve(
     caches: dict[Hashable, Index] = defaultdict(lambda: model.rows(1, 0, 1))
     for (rank, module, size), by_table in users.items():
         overhead = costs.module_ms if size is None else costs.cache_ms
-        used = timed([rank], np.array([[overhead]]), np.zeros((1, 1)), 0)
+        used = timed([rank], [[overhead]], 0, 0, 0)
         if size is not None:
             model.put(caches[rank, module], used, 1)
         for columns in list(by_table.values())[: 1 if fixed else None]:

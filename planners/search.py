@@ -49,8 +49,14 @@ class Search:
         self.problem, self.thorough = problem, thorough
         pairs = zip(problem.tables, problem.pins, strict=True)
         staged = sum(table.rows for table, pin in pairs if pin.placements == ("uvm",))
+        # Options are priced before it is known how much will be in host memory: take the most.
+        hosted = sum(max(shards.host.sum() for shards in menu) for menu in problem.menu)
+        self.footprint = hosted / problem.hardware.ranks
         self.options = [
-            [option(shards, pin, staged / problem.hardware.ranks) for shards in menu]
+            [
+                option(shards, pin, self.footprint, staged / problem.hardware.ranks)
+                for shards in menu
+            ]
             for menu, pin in zip(problem.menu, problem.pins, strict=True)
         ]
         self.slot_sizes: dict[object, set[int]] = defaultdict(set)
@@ -172,7 +178,7 @@ class Search:
                 and choice.cache_fraction * shards.rows[0] <= staging_slots(shards.rows)[0]
                 and plan.misses[table] > (1 - SELDOM_REUSED) * shards.demand.distinct
             ):
-                uvm = option(shards, Constraint(placement="uvm"))
+                uvm = option(shards, Constraint(placement="uvm"), self.footprint)
                 start[table] = replace(start[table], option=uvm)
         return self._unless_slower(budgets, plan, start)
 

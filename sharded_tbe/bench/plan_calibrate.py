@@ -1,35 +1,40 @@
 """`sharded-tbe bench calibrate`: fit the planner's time model to this device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
 
 from planners import Constraint, Costs, Hardware, Plan, Training, make_plan
-from planners.problem import Choice, Problem, step_ms
-from sharded_tbe.bench.plan_trial import table_specs, trial
+from planners.problem import Choice, Problem
+from sharded_tbe.bench.plan_trial import Planned, table_specs, trial
 from sharded_tbe.bench.timing import Settings
 from sharded_tbe.bench.workloads import Feature, Workload
 
-# dim, batch size, ids a bag, skew, and the cache's share of the large tables (0: all in HBM).
-PROBES = (
-    (128, 256, 4, 1.05, 0),
-    (128, 8192, 32, 1.1, 0),
-    (128, 8192, 32, 0, 0),
-    (128, 32768, 1, 1.1, 0),
-    (32, 8192, 32, 1.1, 0),
-    (32, 8192, 32, 0, 0),
-    (128, 256, 4, 1.3, 0.002),
-    (128, 8192, 32, 1.0, 0.08),
-    (128, 8192, 32, 1.15, 0.1),
-    (128, 8192, 32, 1.3, 0.02),
-    (128, 8192, 32, 1.3, 0.5),
-    (128, 8192, 4, 0, 0.05),
-    (32, 8192, 32, 1.0, 0.08),
+
+class Rig(NamedTuple):
+    """A module of four large tables and four small ones, and the traffic that it is timed on."""
+
+    dim: int
+    scale: int  # of the large tables' rows
+    cache_fraction: float  # 0: all in HBM
+    traffic: tuple[tuple[int, int, float], ...]  # batch size, ids a bag, skew
+
+
+# A step hides all but its longest part, so each part needs probes in which it is the longest:
+# tiny batches for issuing, huge ones for lookups, and uniform ids for transfers.
+RIGS = (
+    Rig(128, 1, 0, ((256, 4, 1.05), (32768, 32, 1.1), (32768, 32, 0), (327680, 1, 1.1))),
+    Rig(32, 1, 0, ((256, 4, 1.05), (65536, 32, 1.1), (65536, 32, 0))),
+    Rig(32, 1, 0.8, ((32768, 32, 1.5),)),
+    Rig(128, 1, 0.04, ((256, 4, 1.5), (32768, 32, 1.5), (8192, 6, 0))),
+    Rig(128, 3, 0.015, ((256, 4, 1.5), (8192, 1, 0), (8192, 3, 0), (8192, 8, 0))),
 )
 _UNFITTED = ("overlap", "intra_host_gb_s", "inter_host_gb_s")
-_PULL = 0.03  # towards the starting constants, for those that the probes hardly tell apart
+_PULL = 0.05  # towards the starting constants, for those that the probes hardly tell apart
+_RANGE = 10  # no constant ends further than this factor from its start
 _PLENTY = 2**50
 
 
@@ -50,34 +55,46 @@ class Probe:
         pairs = zip(problem.menu, tables, strict=True)
         choices = [Choice(menu[0], t.ranks, t.placement, t.cache_fraction) for menu, t in pairs]
         [rank], _ = problem.estimate(choices)
-        return float(step_ms(rank.lookup_ms, rank.transfer_ms * self.moved, costs.overlap))
+        parts = [rank.issue_ms, rank.lookup_ms, rank.transfer_ms * self.moved]
+        return float((problem.paths @ parts).max())
 
 
-def probe_plan(shape: tuple, rows: int, shrink: int, hardware: Hardware) -> tuple[Workload, Plan]:
-    """Four large tables of `rows` rows and four small ones, with batches `shrink` times smaller."""
-    dim, batch_size, ids, skew, fraction = shape
-    small = [Feature(min(10**power, rows), dim, max(1, ids // 4)) for power in (2, 3, 4, 5)]
-    workload = Workload(
-        name=f"dim {dim}, batch {batch_size // shrink}, {ids} ids, skew {skew}, "
-        + (f"{fraction:.1%} cached" if fraction else "hbm"),
-        features=(*[Feature(rows, dim, ids, True)] * 4, *small),
-        batch_size=batch_size // shrink,
-        skew=skew,
+def probe_plans(
+    rig: Rig, rows: int, shrink: int, hardware: Hardware
+) -> Iterator[tuple[Workload, Plan]]:
+    """The rig's probes, with batches `shrink` times smaller, in half the host memory at most."""
+    dim, fraction = rig.dim, rig.cache_fraction
+    rows = max(1, min(rows * rig.scale, hardware.host // 2 // (4 * dim * 4)))
+    place = f"{4 * rows * dim * 4 / 1e9:.2g} GB " + (
+        f"{fraction:.1%} cached" if fraction else "hbm"
     )
-    tables = table_specs(workload, stated=True)
     cached, hbm = Constraint(cache_fraction=fraction or None), Constraint(placement="hbm")
-    pins = {t.name: cached if fraction and i < 4 else hbm for i, t in enumerate(tables)}
     roomy = hardware.model_copy(update={"hbm": _PLENTY, "host": _PLENTY})
-    training = Training(batch_size=workload.batch_size)
-    return workload, make_plan(tables, roomy, training, constraints=pins)
+    for batch_size, ids, skew in rig.traffic:
+        small = [Feature(min(10**power, rows), dim, max(1, ids // 4)) for power in (2, 3, 4, 5)]
+        workload = Workload(
+            name=f"dim {dim}, {place}, batch {batch_size // shrink}, {ids} ids, skew {skew}",
+            features=(*[Feature(rows, dim, ids, True)] * 4, *small),
+            batch_size=batch_size // shrink,
+            skew=skew,
+        )
+        tables = table_specs(workload, stated=True)
+        pins = {t.name: cached if fraction and i < 4 else hbm for i, t in enumerate(tables)}
+        training = Training(batch_size=workload.batch_size)
+        yield workload, make_plan(tables, roomy, training, constraints=pins)
 
 
-def measure(workload: Workload, plan: Plan, settings: Settings, most_warmup: int) -> Probe:
-    rank = plan.ranks[0]
-    warmup = min(most_warmup, 5 + int(2 * rank.cache_slots / max(rank.misses, 1)))
-    result = trial(workload, plan, warmup, settings)
-    moved = (result.misses + result.write_backs) / 2 / max(rank.misses, 1)
-    return Probe(workload.name, plan, result.step_ms, moved)
+def measure(
+    plans: Sequence[tuple[Workload, Plan]], settings: Settings, most_warmup: int
+) -> Iterator[Probe]:
+    """Time one rig's probes on one module, since pinning its tables takes longer than they do."""
+    side = Planned(*plans[0], settings.device)
+    for workload, plan in plans:
+        rank = plan.ranks[0]
+        warmup = min(most_warmup, 5 + int(2 * rank.cache_slots / max(rank.misses, 1)))
+        result = trial(side, workload, warmup, settings)
+        moved = (result.misses + result.write_backs) / 2 / max(rank.misses, 1)
+        yield Probe(workload.name, plan, result.step_ms, moved)
 
 
 def fit(probes: Sequence[Probe], start: Costs) -> Costs:
@@ -85,15 +102,13 @@ def fit(probes: Sequence[Probe], start: Costs) -> Costs:
     names = [name for name in Costs.model_fields if name not in _UNFITTED]
 
     def costs(x: np.ndarray) -> Costs:
-        scaled = {n: getattr(start, n) * np.exp(v) for n, v in zip(names, x[1:], strict=True)}
-        return start.model_copy(update={"overlap": x[0] - 1, **scaled})
+        scaled = {n: getattr(start, n) * np.exp(v) for n, v in zip(names, x, strict=True)}
+        return start.model_copy(update=scaled)
 
     def errors(x: np.ndarray) -> np.ndarray:
         ratios = [probe.predicted_ms(costs(x)) / probe.measured_ms for probe in probes]
-        return np.concatenate([np.log(ratios), _PULL * (x - first)])
+        return np.concatenate([np.log(ratios), _PULL * x])
 
-    # Overlap is shifted by 1, because the solver's first step is as long as its starting point.
-    first = np.array([1 + min(max(start.overlap, 0.01), 0.99), *[0.0] * len(names)])
-    bounds = [1, *[-10] * len(names)], [2, *[10] * len(names)]
-    best = least_squares(errors, first, bounds=bounds, ftol=1e-3, max_nfev=20).x
+    bounds = -np.log(_RANGE), np.log(_RANGE)
+    best = least_squares(errors, np.zeros(len(names)), bounds=bounds, ftol=1e-2, max_nfev=12).x
     return Costs(**{name: float(f"{value:.3g}") for name, value in costs(best)})

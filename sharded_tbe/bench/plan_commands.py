@@ -76,7 +76,7 @@ def calibrate(
     device: Device = None,
     rows: Annotated[
         int | None,
-        typer.Option(help="Rows of a large table: 4,000,000, or 250,000 on a CPU.", min=1),
+        typer.Option(help="Rows of most large tables: 4,000,000, or 250,000 on a CPU.", min=1),
     ] = None,
     rounds: Rounds = 3,
     steps: Steps = None,
@@ -85,16 +85,16 @@ def calibrate(
     """Measure the constants of the planner's time model, and print them as a job's YAML."""
     from planners import Hardware
     from planners.files import write_text
-    from sharded_tbe.bench.plan_calibrate import PROBES, fit, measure, probe_plan
+    from sharded_tbe.bench.plan_calibrate import RIGS, Probe, fit, measure, probe_plans
 
     settings, console = _settings(device, rounds, steps), Console(stderr=True)
     hardware = Hardware.detect(device=settings.device.type, ranks=1)
     shrink = 1 if hardware.device == "cuda" else 16
-    probes = []
-    for number, shape in enumerate(PROBES, 1):
-        with console.status(f"Probe {number} of {len(PROBES)}"):
-            pinned = probe_plan(shape, rows or 4_000_000 // shrink, shrink, hardware)
-            probes.append(measure(*pinned, settings, warmup))
+    probes: list[Probe] = []
+    for number, rig in enumerate(RIGS, 1):
+        with console.status(f"Module {number} of {len(RIGS)}"):
+            pinned = list(probe_plans(rig, rows or 4_000_000 // shrink, shrink, hardware))
+            probes += measure(pinned, settings, warmup)
     costs = fit(probes, hardware.costs)
     table = _table("probe", "moved", "measured ms", "before", "fitted")
     for probe in probes:

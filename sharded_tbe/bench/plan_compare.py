@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from planners import Hardware, Plan, Training, make_plan
-from sharded_tbe.bench.plan_trial import Trial, sample, table_specs, trial
+from sharded_tbe.bench.plan_trial import Planned, Trial, sample, table_specs, trial
 from sharded_tbe.bench.timing import Settings
 from sharded_tbe.bench.workloads import Workload
 
@@ -59,7 +59,9 @@ def compare(
             key = tuple((table.placement, table.cache_fraction) for table in placed)
             if key not in trials:
                 warmup = 10 + int(_WARM_IDS * rank.cache_slots / sum(table.ids for table in placed))
-                trials[key] = trial(workload, plan, min(warmup, most_warmup), settings)
+                side = Planned(workload, plan, settings.device)
+                trials[key] = trial(side, workload, min(warmup, most_warmup), settings)
+                del side  # before the next is built
             result, counts = trials[key], Counter(table.placement for table in placed)
             yield Row(
                 percent,

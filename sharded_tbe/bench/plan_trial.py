@@ -53,8 +53,11 @@ def sample(workload: Workload, device: torch.device, batches: int) -> Profile:
     )
 
 
-class _Planned(Ours):
+class Planned(Ours):
+    """A module laid out as `plan` says."""
+
     def __init__(self, workload: Workload, plan: Plan, device: torch.device) -> None:
+        release()
         self.plan = plan
         super().__init__(replace(workload, placement="cached"), device)  # so that it prefetches
 
@@ -68,11 +71,10 @@ class _Planned(Ours):
         )
 
 
-def trial(workload: Workload, plan: Plan, warmup: int, settings: Settings) -> Trial:
-    """Time `plan` on fresh batches, with prefetch, after `warmup` steps."""
-    release()
+def trial(side: Planned, workload: Workload, warmup: int, settings: Settings) -> Trial:
+    """Time `side` on fresh batches of `workload`, with prefetch, after `warmup` steps."""
     device = settings.device
-    stream, side = draw(workload, device), _Planned(workload, plan, device)
+    stream = draw(workload, device)
 
     def fresh(count: int) -> Sequence:
         return list(itertools.islice(stream, count))

@@ -1,12 +1,15 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import yaml
 from typer.testing import CliRunner
 
 from planners import Costs, Hardware
+from planners.hardware import CPU_COSTS
 from sharded_tbe.bench.command import app
-from sharded_tbe.bench.plan_calibrate import PROBES, Probe, fit, probe_plan
+from sharded_tbe.bench.plan_calibrate import RIGS, Probe, fit, probe_plans
 
 
 def bench(*arguments):
@@ -19,15 +22,45 @@ def test_the_planner_bench_reports_its_problem():
     assert "Planned 40 tables" in bench("planner", "--tables", 40, "--ranks", 16)
 
 
-def test_calibration_recovers_the_times_of_another_device():
-    other = Costs(module_ms=0.1, id_ns=0.3, hbm_gb_s=900, host_row_ns=30, host_gb_s=20, overlap=0.9)
-    plans = [probe_plan(shape, 4_000_000, 1, Hardware(hbm=1, host=1))[1] for shape in PROBES]
-    probes = [Probe("", plan, 0) for plan in plans]
-    probes = [replace(probe, measured_ms=probe.predicted_ms(other)) for probe in probes]
-    assert all(p.predicted_ms(Costs()) == pytest.approx(p.plan.step_ms) for p in probes)
-    fitted = fit(probes, Costs())
-    for probe in probes:
+def probes(host="100GB"):
+    hardware = Hardware(hbm=1, host=host)
+    plans = [plan for rig in RIGS for _, plan in probe_plans(rig, 4_000_000, 1, hardware)]
+    return [Probe("", plan, plan.step_ms) for plan in plans]
+
+
+def test_calibration_recovers_the_constants_of_another_device():
+    other = Costs(module_ms=0.5, id_ns=0.3, hbm_gb_s=900, host_page_ns=70, host_gb_s=25)
+    assert all(p.predicted_ms(Costs()) == pytest.approx(p.measured_ms) for p in probes())
+    timed = [replace(probe, measured_ms=probe.predicted_ms(other)) for probe in probes()]
+    fitted = fit(timed, Costs())
+    for probe in timed:
         assert probe.predicted_ms(fitted) == pytest.approx(probe.measured_ms, rel=0.03)
+    for name in "module_ms", "id_ns", "hbm_gb_s", "host_gb_s":
+        assert getattr(fitted, name) == pytest.approx(getattr(other, name), rel=0.15)
+
+
+def test_probes_that_all_take_the_same_time_give_bounded_constants():
+    fitted = fit([replace(probe, measured_ms=0.9) for probe in probes()], Costs())
+    for name, value in fitted:
+        assert 0.099 <= value / getattr(Costs(), name) <= 10.1
+
+
+def test_each_part_of_a_step_is_by_far_the_longest_in_some_probes():
+    ranks = [probe.plan.ranks[0] for probe in probes()]
+    parts = np.array([[rank.issue_ms, rank.lookup_ms, rank.transfer_ms] for rank in ranks])
+    assert ((parts > 1.5 * np.median(parts, 1, keepdims=True)).sum(0) >= 3).all()
+    assert max(rank.host_bytes for rank in ranks) > 3e9 * Costs().host_reach_gb
+
+
+def test_probes_leave_half_of_a_small_host_free():
+    assert 5e9 < max(probe.plan.ranks[0].host_bytes for probe in probes("12GB")) <= 6e9
+
+
+def test_calibration_writes_costs_that_load(tmp_path):
+    quick = "--rows", 2000, "--warmup", 1, "--rounds", 1, "--steps", 1
+    bench("calibrate", "--device", "cpu", "--out", tmp_path / "costs.yaml", *quick)
+    costs = yaml.safe_load((tmp_path / "costs.yaml").read_text())["planner"]["costs"]
+    assert Costs(**costs).id_ns != CPU_COSTS.id_ns
 
 
 def test_plans_run_beside_the_stock_planners(tmp_path, device):

@@ -1,6 +1,7 @@
 import io
 import re
 
+import pytest
 from rich.console import Console
 
 from planners import Hardware, TableSpec, Training, make_plan, print_plan
@@ -26,7 +27,7 @@ def test_the_budget_chart_runs_from_this_plan_to_all_in_hbm():
     plan = make_plan(*ARGUMENTS)
     steps = budget_sweep(plan, Problem(*ARGUMENTS))
     roomy = make_plan(TABLES, Hardware(hbm="1TiB", host=0), ARGUMENTS[2])
-    assert steps[2**30] == plan.step_ms
+    assert steps[2**30] == pytest.approx(plan.step_ms, rel=1e-4)
     assert steps[min(steps)] > plan.step_ms > steps[max(steps)] == roomy.step_ms
 
 

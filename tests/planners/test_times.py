@@ -1,0 +1,54 @@
+"""The time model, against steps measured on the H100 that its default constants come from."""
+
+import pytest
+
+from planners import Constraint, Costs, Hardware, TableSpec, Training, make_plan
+from sharded_tbe.bench.plan_trial import table_specs
+from sharded_tbe.bench.workloads import workload
+
+ROOMY = Hardware(hbm="1TiB", host="1TiB")
+
+
+def rank(name, cache_fraction=None, hardware=ROOMY, prefetch=1):
+    load = workload(name)
+    tables = table_specs(load, stated=True)
+    pins = {
+        table.name: Constraint(cache_fraction=cache_fraction)
+        if feature.large and cache_fraction
+        else Constraint(placement="hbm")
+        for table, feature in zip(tables, load.features, strict=True)
+    }
+    training = Training(batch_size=load.batch_size, prefetch=prefetch)
+    return make_plan(tables, hardware, training, constraints=pins).ranks[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "ms"),
+    [("dcn", 0.779), ("dcn-uniform", 1.285), ("dcn-d32", 0.441), ("onehot-64k", 1.084)],
+)
+def test_lookups_take_the_measured_device_time(name, ms):
+    assert rank(name).lookup_ms == pytest.approx(ms, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("fraction", "misses", "ms"), [(0.02, 206_000, 7.3), (0.1, 97_000, 4.17), (0.4, 28_000, 1.62)]
+)
+def test_transfers_take_the_measured_time(fraction, misses, ms):
+    predicted = rank("dcn", fraction)
+    assert predicted.misses == pytest.approx(misses, rel=0.15)
+    assert predicted.transfer_ms == pytest.approx(ms, rel=0.15)
+
+
+def test_host_tables_within_reach_move_at_the_bandwidth_of_the_bus():
+    table = TableSpec(name="t", rows=10_000_000, dim=128, ids_per_bag=8)
+    pins = {"t": Constraint(placement="uvm")}
+    [predicted] = make_plan([table], ROOMY, Training(batch_size=8192), constraints=pins).ranks
+    assert predicted.transfer_ms == pytest.approx(predicted.misses * 2 * 512 / 49e6)
+
+
+@pytest.mark.parametrize("module_ms", [0.1, 50])
+def test_a_step_is_its_longest_part_and_only_prefetch_hides_transfers(module_ms):
+    hardware = ROOMY.model_copy(update={"costs": Costs(module_ms=module_ms, overlap=1)})
+    ahead, late = (rank("dcn", 0.1, hardware, prefetch) for prefetch in (1, 0))
+    assert ahead.step_ms == pytest.approx(max(ahead.issue_ms, ahead.lookup_ms, ahead.transfer_ms))
+    assert late.step_ms == pytest.approx(max(late.issue_ms, late.lookup_ms + late.transfer_ms))
