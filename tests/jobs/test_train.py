@@ -51,8 +51,13 @@ def test_every_engine_trains_as_plain_torch_does(tmp_path, engine, device):
 def test_a_job_moves_to_two_ranks_and_still_trains_as_plain_torch_does(tmp_path):
     pytest.importorskip("torchrec")
     train(small_job(tmp_path, "train.max_steps=3"))
-    rows = "planner.tables.item.sharding=row_wise"
-    done = torchrun(write_config(tmp_path), rows, "train.eval_every=7")
+    # TorchRec returns features rank by rank, so `tags` comes before `user`.
+    pins = (
+        "planner.tables.item.sharding=row_wise",
+        "planner.tables.user={sharding: table_wise, ranks: [1]}",
+        "planner.tables.tags={sharding: table_wise, ranks: [0]}",
+    )
+    done = torchrun(write_config(tmp_path), *pins, "train.eval_every=7")
     assert done.returncode == 0, done.stderr
     job = small_job(tmp_path)
     results = json.loads((job.output_dir / "metrics.json").read_text())

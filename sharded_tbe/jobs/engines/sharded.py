@@ -118,7 +118,12 @@ class ShardedEngine(Engine):
     def lookup(self, prepared: Any) -> Tensor:
         for part in prepared if self._cuda else ():
             part.record_stream(torch.cuda.current_stream())
-        return self._collection.compute_and_output_dist(*prepared).wait().values()
+        pooled = self._collection.compute_and_output_dist(*prepared).wait()
+        if pooled.keys() == self._keys:
+            return pooled.values()
+        # TorchRec orders its output by sharding type, rank and kernel, so by the plan.
+        by_feature = pooled.to_dict()
+        return torch.cat([by_feature[key] for key in self._keys], 1)
 
     def set_learning_rate(self, lr: float) -> None:
         for group in self._optimizer.param_groups:
