@@ -31,14 +31,15 @@ def shortfall(search: Search) -> DoesNotFitError:
     remedies = [f"{k}: {format_bytes(v)}" for k, v in (("host", host), ("hbm", hbm)) if v]
     if host:
         short = _short("Host memory", "host", given.host, host)
-    elif hbm:
-        short = _short("HBM", "rank", given.hbm, hbm)
     else:
-        hbm = _least(given.hbm, most, lambda size: fits(hbm=size, host=PLENTY)) or PLENTY
-        host = _least(given.host, everything, lambda size: fits(hbm=hbm, host=size)) or PLENTY
-        short = _short("HBM", "rank", given.hbm, hbm)
-        short += " " + _short("Host memory", "host", given.host, host)
-        remedies = [f"hbm: {format_bytes(hbm)} and host: {format_bytes(host)}"]
+        floor = _least(given.hbm, most, lambda size: fits(hbm=size, host=PLENTY)) or PLENTY
+        if hbm and hbm < 2 * floor:  # More host memory would not help much.
+            short = _short("HBM", "rank", given.hbm, hbm)
+        else:
+            host = _least(given.host, everything, lambda size: fits(hbm=floor, host=size)) or PLENTY
+            short = _short("HBM", "rank", given.hbm, floor)
+            short += " " + _short("Host memory", "host", given.host, host)
+            remedies.insert(0, f"hbm: {format_bytes(floor)} and host: {format_bytes(host)}")
     if ranks := _enough_ranks(problem):
         remedies.append(f"{ranks} ranks ({given.local} a host)")
 

@@ -227,3 +227,9 @@ def test_when_nothing_fits_the_message_gives_the_least_that_would(budgets, pins,
             less = enough.model_copy(update={name: int(getattr(enough, name) * 0.98)})
             with pytest.raises(DoesNotFitError):
                 make_plan(TABLES, less, TRAINING, constraints=pins)
+
+
+def test_a_table_too_large_for_the_host_is_not_blamed_on_hbm_alone():
+    huge = [TableSpec(name="huge", rows=10**10, dim=64, skew=1.05)]
+    with pytest.raises(DoesNotFitError, match=r"Host memory is short by 2\.\d+ TiB"):
+        make_plan(huge, Hardware(hbm=2**30, host=2**36), TRAINING)
