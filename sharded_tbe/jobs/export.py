@@ -1,6 +1,7 @@
 """`sharded-tbe export`: a job's checkpoint as quantized tables, with what that costs."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,9 @@ from sharded_tbe.jobs.models import build_model
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot, StoredTable, Version
 from sharded_tbe.serving.quantize import row_bytes
+
+# The data may be other files, but its values must turn into the same rows and numbers.
+_MEANING = re.compile(r"data\.(ids|dense_transform|features\..+\.ids)")
 
 
 def export_command(job: Job) -> None:
@@ -88,7 +92,8 @@ def _check_settings(job: Job, extra: Any, source: str) -> None:
     old, new = extra["settings"], checkpoints.settings(job)
     for key in {**old, **new}:
         free = key.startswith(("seed", "data.", "embeddings.", "optimizer.", "train."))
-        if not free and not key.endswith(".frozen") and old.get(key) != new.get(key):
+        free = (free and not _MEANING.fullmatch(key)) or key.endswith(".frozen")
+        if not free and old.get(key) != new.get(key):
             raise ValueError(
                 f"{source} is of another model: {key} was {old.get(key)!r} and is now "
                 f"{new.get(key)!r}. Give `export` the settings that `train` had"

@@ -176,7 +176,8 @@ def test_mistakes_are_named(job):
     with pytest.raises(FileNotFoundError, match="has no checkpoint"):
         export(job())
     train(job("train.max_steps=1"))
-    for override in ("tables.item.pooling=sum", "tables.city.rows=51", "model.top=[3]"):
+    models = ("tables.item.pooling=sum", "tables.city.rows=51", "model.top=[3]")
+    for override in (*models, "data.ids=verbatim", "data.dense_transform=log"):
         with pytest.raises(ValueError, match=f"another model: {override.split('=')[0]} was"):
             export(job(override))
     with pytest.raises(FileExistsError, match="no part of an export"):
