@@ -181,7 +181,7 @@ def _sum_runs(
         elif sums is None:
             finish(
                 rows, begun, table, key, whole, columns, total, numbers, summary, step,
-                UPDATE, PER_ROW, BITS, LOWEST,
+                UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
             )  # fmt: skip
         else:
             _hand_out(sums, one + start, whole, dim, columns, total)
@@ -220,7 +220,7 @@ def _short_runs(
     if sums is None:
         finish(
             rows, begun, table, key, live, columns, total, numbers, summary, step,
-            UPDATE, PER_ROW, BITS, LOWEST,
+            UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
         )  # fmt: skip
     else:
         _hand_out(sums, start, live, dim, columns, total)
@@ -254,7 +254,7 @@ def _sum_chunks(
             begun = begin(rows, table, key, one == 0, columns, VECTOR, PER_ROW)
             finish(
                 rows, begun, table, key, one == 0, columns, total, numbers, summary, step,
-                UPDATE, PER_ROW, BITS, LOWEST,
+                UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
             )  # fmt: skip
         else:
             dim = describe(rows, table, VECTOR)[0]

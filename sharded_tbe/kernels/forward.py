@@ -88,7 +88,7 @@ def _fetch(
 ) -> Tile:  # fmt: skip
     row, live, bad = check_ids(load(indices, at, live), size, live)
     where = locate(rows, place, row, live, VECTOR)
-    values = read(rows.weights, where, columns, live[:, None] & (columns < place[0]))
+    values = read(rows.weights, where, columns, live[:, None] & (columns < place[0]), VECTOR)
     values = values.to(tl.float32)
     if scales is not None:
         values *= load(scales, at, live)[:, None]
@@ -150,7 +150,7 @@ def _gather(
     where = locate(rows, describe(rows, table, VECTOR), row, live, VECTOR)
     dim = dim // VECTOR * VECTOR
     columns = tl.arange(0, WIDTH)[None, :]
-    values = read(rows.weights, where, columns, live[:, None] & (columns < dim))
+    values = read(rows.weights, where, columns, live[:, None] & (columns < dim), VECTOR)
     mask = (at < ids)[:, None] & (columns < dim)
     store(out, at.to(tl.int64)[:, None] * dim + columns, values.to(tl.float32), mask)
     bad_bags = check_bags(offsets, at, at < bags, ids, bags)[2]

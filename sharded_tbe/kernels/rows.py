@@ -156,11 +156,13 @@ def locate(rows: Aligned, place: Tile, row: Tile, live: Tile, VECTOR: tl.constex
 
 
 @triton.jit
-def _address(plane: Aligned, where: Tile, columns: Tile, mask: Tile) -> Tile:
+def _address(plane: Aligned, where: Tile, columns: Tile, mask: Tile, VECTOR: tl.constexpr) -> Tile:
     tier, offset = where[0], where[1]
     first = base(plane[0]) + offset
     for t in tl.static_range(1, len(plane)):
         first = tl.where(tier == t, base(plane[t]) + offset, first)
+        # Newer Tritons forget the alignment across a select, and would load element by element.
+        first = tl.multiple_of(first, VECTOR * first.dtype.element_ty.primitive_bitwidth // 8)
     if not isinstance(plane[0], tl.tensor):
         for t in tl.static_range(len(plane)):
             here = (tier == t)[:, None]
@@ -169,12 +171,14 @@ def _address(plane: Aligned, where: Tile, columns: Tile, mask: Tile) -> Tile:
 
 
 @triton.jit
-def read(plane: Aligned, where: Tile, columns: Tile, mask: Tile) -> Tile:
-    pointers, mask = _address(plane, where, columns, mask)
+def read(plane: Aligned, where: Tile, columns: Tile, mask: Tile, VECTOR: tl.constexpr) -> Tile:
+    pointers, mask = _address(plane, where, columns, mask, VECTOR)
     return tl.load(pointers, mask, 0)
 
 
 @triton.jit
-def write(plane: Aligned, where: Tile, columns: Tile, mask: Tile, values: Tile) -> None:
-    pointers, mask = _address(plane, where, columns, mask)
+def write(
+    plane: Aligned, where: Tile, columns: Tile, mask: Tile, values: Tile, VECTOR: tl.constexpr
+) -> None:
+    pointers, mask = _address(plane, where, columns, mask, VECTOR)
     tl.store(pointers, values, mask)

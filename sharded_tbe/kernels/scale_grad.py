@@ -47,7 +47,8 @@ def _scale_grad(
         table = table_of(rows, key)
         place = describe(rows, table, VECTOR)
         where = locate(rows, place, key - load(rows.places, table * PLACE + KEY), live, VECTOR)
-        weights = read(rows.weights, where, columns, live[:, None] & (columns < place[0][:, None]))
+        mask = live[:, None] & (columns < place[0][:, None])
+        weights = read(rows.weights, where, columns, mask, VECTOR)
         gradients = gradients_at(grad, sources, None, at, live, place[0], columns, VECTOR)
         store(out, load(order, at, live), tl.sum(weights.to(tl.float32) * gradients, 1), live)
         first += tl.num_programs(0) * BLOCK

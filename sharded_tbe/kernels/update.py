@@ -82,12 +82,12 @@ def begin(
     row = key - load(rows.places, table * PLACE + KEY)
     where = locate(rows, place, row, live, VECTOR)
     mask = live[:, None] & (columns < place[0][:, None])
-    values = (read(rows.weights, where, columns, mask).to(tl.float32),)
+    values = (read(rows.weights, where, columns, mask, VECTOR).to(tl.float32),)
     for i in tl.static_range(len(rows.states)):
         if PER_ROW >> i & 1:
             values = values + (load(rows.states[i][0], key, live)[:, None],)  # type: ignore[assignment]  # noqa: RUF005
         else:
-            values = values + (read(rows.states[i], where, columns, mask),)  # type: ignore[assignment]  # noqa: RUF005
+            values = values + (read(rows.states[i], where, columns, mask, VECTOR),)  # type: ignore[assignment]  # noqa: RUF005
     return values, where, row, place[0], mask
 
 
@@ -95,7 +95,7 @@ def begin(
 def finish(
     rows: Aligned, begun: Tile, table: Tile, key: Tile, live: Tile, columns: Tile,
     gradients: Tile, numbers: Ptr, summary: Ptr, step: Tile, UPDATE: tl.constexpr,
-    PER_ROW: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr,
+    VECTOR: tl.constexpr, PER_ROW: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr,
 ) -> None:  # fmt: skip
     values, where, row, dim, mask = begun
     arguments = (values[0], gradients, dim.to(tl.float32)[:, None])
@@ -111,11 +111,11 @@ def finish(
         weights = round_triton(weights, seed, step, row, columns, BITS, LOWEST)
     # Several threads read one row's scalars and one of them writes: all must have read.
     tl.debug_barrier()
-    write(rows.weights, where, columns, mask, weights)
+    write(rows.weights, where, columns, mask, weights, VECTOR)
     for i in tl.static_range(len(rows.states)):
         if PER_ROW >> i & 1:
             store(rows.states[i][0], key[:, None], new[1 + i], live[:, None])
         else:
-            write(rows.states[i], where, columns, mask, new[1 + i])
+            write(rows.states[i], where, columns, mask, new[1 + i], VECTOR)
     if len(rows.cache) > 0:
         store(rows.cache[1], where[2], 1, live & (where[0] == 2))
