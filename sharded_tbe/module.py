@@ -72,7 +72,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         s, optimizer = self._settings, self.optimizer
         kinds = {} if optimizer is None else optimizer.state
         storage = Storage(s.tables, s.layout(), kinds, s.weights_dtype, s.cache, device, s.host_dir)
-        storage.rows.checked = s.check_accesses
+        storage.rows.bind(s.check_accesses)
         self._storage, self._reader = storage, Reader(storage.layout, device, s.feature_names)
         self._bounds = self._monitor = None
         if s.bounds_check != "ignore":

@@ -73,7 +73,7 @@ def test_new_batch_shapes_and_learning_rates_compile_nothing(placement):
 @pytest.mark.parametrize("placement", ["hbm", "mixed"])
 @pytest.mark.parametrize("ahead", [0, 1])
 def test_batches_of_half_a_million_ids(placement, ahead):
-    """At this size every kernel has many programs, and the sort runs beside the forward pass."""
+    """At this size every kernel has many programs."""
     rows = (3_000_000, 100_000, 7)
     tbe = make_module("cuda", placement, rows=rows, cache=Cache(rows=200_000))
     twin = make_module("cpu", placement, rows=rows, cache=Cache(rows=200_000))
@@ -82,6 +82,23 @@ def test_batches_of_half_a_million_ids(placement, ahead):
     actual = train(tbe, [batch.to("cuda") for batch in batches], ahead), snapshot(tbe)
     assert_close(actual, (train(twin, batches, ahead), snapshot(twin)))
     assert tbe.cache_stats() == twin.cache_stats()
+
+
+@pytest.mark.parametrize("policy", ["lfu", "lru"])
+@pytest.mark.parametrize("slots", [1500, 12_000])
+def test_recurring_batch_sizes_replay_graphs_with_the_same_results(policy, slots):
+    """Two sizes take turns, with a smaller one that has no graph between them."""
+    options = {"rows": (60_000, 9000, 7), "cache": Cache(rows=slots, policy=policy)}
+    tbe, twin = make_module("cuda", "cached", **options), make_module("cpu", "cached", **options)
+    hbm = make_module("cuda", "hbm", rows=options["rows"])
+    batches = [
+        random_batch(seed, rows=options["rows"], size=(900, 400, 5)[seed % 3]) for seed in range(60)
+    ]
+    on_gpu = [batch.to("cuda") for batch in batches]
+    assert_same((train(tbe, on_gpu, ahead=2), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))
+    train(twin, batches, ahead=2)
+    assert tbe.cache_stats() == twin.cache_stats()
+    assert sum(size.then is not None for size in tbe._storage.rows.sorter.sizes.values()) >= 2
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

@@ -109,7 +109,7 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.held = 0
+        self.held = self.pooled = 0
         self.peak: int | None = None
 
     @contextmanager
@@ -121,6 +121,15 @@ class Meter:
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(self.device)
         others = torch.cuda.memory_allocated(self.device) - self.held
+        pooled = _pooled_bytes()
         yield
-        self.peak = max(self.peak or 0, torch.cuda.max_memory_allocated(self.device) - others)
+        self.pooled += max(_pooled_bytes() - pooled, 0)
+        peak = torch.cuda.max_memory_allocated(self.device) - others + self.pooled
+        self.peak = max(self.peak or 0, peak)
         self.held = torch.cuda.memory_allocated(self.device) - others
+
+
+def _pooled_bytes() -> int:
+    """What CUDA graphs keep for their temporaries, which the allocator counts as free."""
+    pools = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    return sum(s["total_size"] - s["allocated_size"] for s in pools)

@@ -2,7 +2,16 @@
 
 import torch
 
-from sharded_tbe.kernels import backward, forward, policy, prepare, scale_grad, selection, transfer
+from sharded_tbe.kernels import (
+    assign,
+    backward,
+    forward,
+    policy,
+    prepare,
+    scale_grad,
+    selection,
+    transfer,
+)
 from sharded_tbe.kernels.launch import INTERPRETED
 
 __all__: list[str] = []
@@ -20,6 +29,8 @@ class Kernels:
         self.scale_grad = scale_grad.scale_grad_triton if triton else scale_grad.scale_grad_torch
         self.touch = policy.touch_triton if triton else policy.touch_torch
         self.survey = policy.survey_triton if triton else policy.survey_torch
+        self.halve = policy.halve_triton if triton else policy.halve_torch
         self.pair = selection.pair_triton if triton else selection.pair_torch
-        self.assign = policy.assign_triton if triton else policy.assign_torch
+        self.order = assign.order_triton if triton else assign.order_torch
+        self.assign = assign.assign_triton if triton else assign.assign_torch
         self.transfer = transfer.transfer_triton if triton else transfer.transfer_torch

@@ -62,11 +62,12 @@ class Store:
     sorter: Sorter = field(init=False)
     _scratch: torch.Tensor | None = None
 
-    def bind(self) -> None:
+    def bind(self, checked: bool) -> None:
         """Gather the buffers for kernels, once all are allocated."""
+        self.checked = checked
         places = torch.tensor(self.layout.places, device=self.device)
         edges = places.new_tensor([*(b.keys.start for b in self.layout.buckets), self.layout.rows])
-        self.sorter = Sorter(self.device, self.layout.key_dtype)
+        self.sorter = Sorter(self.device, self.layout.key_dtype, checked)
         cache = () if self.index is None else (self.index, self.dirty, self.slot_dim)
         states = tuple(self.states.values())
         self.bound = Bound(Buffers(places, len(places), edges, self.weights, states, cache))

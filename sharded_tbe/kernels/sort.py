@@ -1,45 +1,62 @@
-"""`torch.sort`, replayed from a CUDA graph for the sizes that keep coming.
+"""`torch.sort` and the cache's work on its result, replayed from CUDA graphs for recurring sizes.
 
-The sort is fourteen launches, and a third of a step's time on the host. A graph needs fixed
-buffers, so sizes are rounded up by at most a sixteenth and the rest is padded.
+Each is over a dozen launches, which would be most of a step's time on the host. A graph needs
+fixed buffers, so sizes are rounded up by at most a sixteenth and the rest is padded.
 """
 
 import os
 from collections import Counter
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 _SEEN_BEFORE_CAPTURE = 3
-_MOST_GRAPHS = 6
-_SIZES = range(1 << 13, 1 << 22)  # below, it is one launch; above, the host is not what counts
+_MOST_SIZES = 6
+_SIZES = range(1 << 10, 1 << 22)  # above, the host is not what counts
+
+T = TypeVar("T")
 
 
 class _Graph(NamedTuple):
     graph: Any
+    result: Any
+
+    def replay(self) -> Any:
+        self.graph.replay()
+        return self.result
+
+
+@dataclass
+class _Size:
     keys: torch.Tensor
-    result: tuple[torch.Tensor, torch.Tensor]
+    stream: Any  # on which its graphs are captured
+    sort: _Graph
+    then: _Graph | None = None
 
 
 class Sorter:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, checked: bool) -> None:
         self.device, self.dtype = device, dtype
-        # A capture takes its memory from torch's caching allocator.
-        self.captures = device.type == "cuda" and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
-        self.graphs: dict[tuple[int, int], _Graph] = {}  # by stream and size
+        # A capture takes its memory from torch's caching allocator, and cannot wait for a check.
+        caching = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
+        self.captures = device.type == "cuda" and caching and not checked
+        self.sizes: dict[tuple[int, int], _Size] = {}  # by stream and size
         self.seen: Counter[tuple[int, int]] = Counter()
-        self.lent: _Graph | None = None
+        self.lent: _Size | None = None
 
     def buffer(self, count: int) -> torch.Tensor:
         """Room for at least `count` keys. Fill all of it, the rest with the largest key."""
         if self.captures and count in _SIZES:
             unit = 1 << count.bit_length() - 5
             name = torch._C._cuda_getCurrentRawStream(self.device.index), -(-count // unit) * unit
-            if name not in self.graphs and len(self.graphs) < _MOST_GRAPHS:
+            if name not in self.sizes and len(self.sizes) < _MOST_SIZES:
                 self.seen[name] += 1
                 if self.seen[name] > _SEEN_BEFORE_CAPTURE:
-                    self.graphs[name] = self._capture(name[1])
-            self.lent = self.graphs.get(name)
+                    self.sizes[name] = self._new_size(name[1])
+            self.lent = self.sizes.get(name)
             if self.lent is not None:
                 return self.lent.keys
         return torch.empty(count, dtype=self.dtype, device=self.device)
@@ -47,21 +64,38 @@ class Sorter:
     def sort(self, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys in stable order, and their positions. Both last until the stream's next sort."""
         if self.lent is None or keys is not self.lent.keys:
+            self.lent = None
             return keys.sort(stable=True)
-        self.lent.graph.replay()
-        return self.lent.result
+        return self.lent.sort.replay()  # type: ignore[no-any-return]
+
+    def then(self, work: Callable[[torch.Tensor], T], keys: torch.Tensor) -> T:
+        """`work(keys)` for the keys just sorted, perhaps padded. It must be the same work every
+        time, and its result too lasts until the stream's next sort."""
+        size = self.lent
+        if size is None:
+            return work(keys)
+        if size.then is None:
+            pool = size.sort.graph.pool()
+            size.then = _capture(partial(work, size.sort.result[0]), size.stream, pool)
+        return size.then.replay()  # type: ignore[no-any-return]
 
     @torch.inference_mode(False)
-    def _capture(self, size: int) -> _Graph:
-        keys = torch.empty(size, dtype=self.dtype, device=self.device)
-        graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
-        current = torch.cuda.current_stream()
-        default = current == torch.cuda.default_stream()  # which cannot be captured
-        with torch.cuda.stream(torch.cuda.Stream() if default else current):
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                result = keys.sort(stable=True)
-            finally:
-                graph.capture_end()
-        return _Graph(graph, keys, result)
+    def _new_size(self, count: int) -> _Size:
+        keys = torch.empty(count, dtype=self.dtype, device=self.device)
+        stream = torch.cuda.current_stream()
+        if stream == torch.cuda.default_stream():  # which cannot be captured
+            stream = torch.cuda.Stream()
+        return _Size(keys, stream, _capture(partial(keys.sort, stable=True), stream, None))
+
+
+@torch.inference_mode(False)
+def _capture(work: Callable[[], Any], stream: Any, pool: Any) -> _Graph:
+    # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            result = work()
+        finally:
+            graph.capture_end()
+    return _Graph(graph, result)

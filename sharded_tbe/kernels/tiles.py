@@ -12,7 +12,8 @@ from sharded_tbe.kernels.launch import INTERPRETED, cdiv
 SHORT_RUN = 8  # uses of a row that share a tile with other rows
 CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
 IDS_BLOCK = 512  # for kernels with one lane for each id or slot
-COPY_PROGRAMS = 6  # saturate PCIe; more are slower, and take SMs from the model
+COPY_PROGRAMS = 8  # saturate PCIe; more are slower, and take SMs from the model
+PAGE_BYTES = 1 << 16  # of host memory, for which the GPU translates addresses at once
 
 
 class Tiles(NamedTuple):

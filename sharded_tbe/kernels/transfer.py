@@ -98,6 +98,36 @@ def _swap(plane: Aligned, held: Tile, old: Tile, new: Tile, MASK: tl.constexpr) 
         store(plane[2], held, values, new[MASK])
 
 
+@triton.jit
+def _move(
+    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, at: Tile, inside: Tile, no_key: Tile,
+    trained: Tile, columns: Tile, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
+    PUBLISH: tl.constexpr,
+) -> None:  # fmt: skip
+    slot = at
+    if slots is not None:
+        slot = load(slots, at, inside)
+    old = None
+    new = None
+    if out is not None:
+        key = load(out, at, inside)
+        live = inside & (key != no_key)
+        if slots is None:
+            live = live & (load(rows.cache[1], slot, live) != 0)
+        old = _home(rows, key, live, trained, columns, VECTOR)
+    if into is not None:
+        key = load(into, at, inside)
+        live = inside & (key != no_key)
+        new = _home(rows, key, live, trained, columns, VECTOR)
+    held = (slot.to(tl.int64) * (rows.cache[2] // VECTOR) * VECTOR)[:, None] + columns
+    _swap(rows.weights, held, old, new, 1)
+    for i in tl.static_range(len(rows.states)):
+        if not PER_ROW >> i & 1:
+            _swap(rows.states[i], held, old, new, 2)
+    if PUBLISH:
+        store(rows.cache[0], new[3], slot, live)  # type: ignore[index]
+
+
 @Kernel
 def _transfer(
     rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, count: Ptr, size: int, no_key: Long,
@@ -111,26 +141,12 @@ def _transfer(
         size = load(count, first * 0)
     while first < size:
         at = first + tl.arange(0, BLOCK)
-        slot = at
-        if slots is not None:
-            slot = load(slots, at, at < size)
-        old = None
-        new = None
-        if out is not None:
-            key = load(out, at, at < size)
-            live = (at < size) & (key != no_key)
-            if slots is None:
-                live = live & (load(rows.cache[1], slot, live) != 0)
-            old = _home(rows, key, live, trained, columns, VECTOR)
-        if into is not None:
-            key = load(into, at, at < size)
-            live = (at < size) & (key != no_key)
-            new = _home(rows, key, live, trained, columns, VECTOR)
-        held = (slot.to(tl.int64) * (rows.cache[2] // VECTOR) * VECTOR)[:, None] + columns
-        _swap(rows.weights, held, old, new, 1)
-        for i in tl.static_range(len(rows.states)):
-            if not PER_ROW >> i & 1:
-                _swap(rows.states[i], held, old, new, 2)
+        wanted = True
         if PUBLISH:
-            store(rows.cache[0], new[3], slot, live)  # type: ignore[index]
+            wanted = tl.max(((at < size) & (load(into, at, at < size) != no_key)).to(tl.int32)) > 0
+        if wanted:
+            _move(
+                rows, out, into, slots, at, at < size, no_key, trained, columns, VECTOR, PER_ROW,
+                PUBLISH,
+            )  # fmt: skip
         first += tl.num_programs(0) * BLOCK

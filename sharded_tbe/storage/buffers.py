@@ -83,7 +83,6 @@ class Storage:
                 raise OSError(error.errno, f"host_dir {host_dir}: {error.strerror}") from None
             where = "host memory" if device.type == "cuda" else host_dir or "the temporary folder"
             raise OSError(error.errno, self._shortage(f"{where}: {error.strerror}")) from None
-        self.rows.bind()
 
     def _shortage(self, cause: str) -> str:
         largest = sorted(self.tables, key=lambda table: -table.rows * table.dim)[:3]

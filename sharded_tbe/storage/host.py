@@ -8,6 +8,8 @@ import weakref
 
 import torch
 
+from sharded_tbe.kernels.tiles import PAGE_BYTES
+
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
 
@@ -41,10 +43,11 @@ class HostMemory:
     def _pinned(self, size: int) -> torch.Tensor:
         # cudaHostAlloc faults pages in one by one under a driver lock that other processes need.
         # Faulting huge pages in first, on all threads, leaves the driver only the mapping.
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size + PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory.madvise(mmap.MADV_DONTFORK)  # or forking a data loader would copy pinned pages
-        raw = torch.frombuffer(memory, dtype=torch.uint8)
+        skipped = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % PAGE_BYTES
+        raw = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=skipped)
         raw[:: mmap.PAGESIZE] = 0
         with torch.cuda.device(self.device):
             runtime = torch.cuda.cudart()

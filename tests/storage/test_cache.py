@@ -98,6 +98,17 @@ def test_only_lfu_keeps_hot_rows_through_a_scan(device, policy, misses):
     assert use(tbe, range(8)).unique_misses == misses
 
 
+@pytest.mark.parametrize("learn, uses, evicted", [(True, 3, 1), (True, 11, 0), (False, 3, 0)])
+def test_lfu_prefers_to_write_back_into_a_page_that_it_reads(device, learn, uses, evicted):
+    """A page holds 1,024 of these rows. Page 0's are used once, and page 1's more often."""
+    tbe = cached(device, 16)
+    pages = range(8), range(1024, 1032)
+    for ids in [pages[0], *[pages[1]] * uses]:
+        use(tbe, ids, learn)
+    assert use(tbe, range(1500, 1508), learn).evictions == 8
+    assert use(tbe, pages[1 - evicted], learn).unique_misses == 0
+
+
 def test_lfu_follows_drift(device):
     """The new hot rows come in two halves, so they stay only by outranking the old ones."""
     tbe = cached(device, 16)

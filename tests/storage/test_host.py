@@ -62,4 +62,5 @@ def test_on_cuda_host_tables_are_pinned_and_take_no_device_memory():
     tbe = make_module("cuda", "cached", ADAM, rows=[1_000_000], dims=[16])
     views = [tbe.split_embedding_weights()[0], *tbe.split_optimizer_states()[0]]
     assert all(view.is_cpu and view.is_pinned() for view in views)
+    assert all(view.data_ptr() % 65536 == 0 for view in views)
     assert torch.cuda.memory_allocated() - before < 0.3 * sum(view.nbytes for view in views)
