@@ -22,6 +22,9 @@ STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
 ID_BYTES, ID_KEYS = 8 + 16 + 12, 4
 SORT_BYTES, SORT_KEYS = 28, 2
 IDS_PER_PARTIAL_SUM = 64
+# Resident rows for each page of host memory from which LFU finds some, and then all, of its
+# victims in the pages of its misses.
+VICTIMS_TO_CHOOSE_FROM = 2, 6
 
 FRACTIONS: Array = np.concatenate([2.0 ** np.arange(-18, -8, 2), 2.0 ** np.arange(-8, 0.1, 0.5)])
 
@@ -110,22 +113,30 @@ class Shards:
         table = self.demand.table
         return table.group, table.weight_bytes, table.pooled, self.layout.sharding
 
-    def transfer_ms(self, misses: Array, no_slot: Array, footprint: Array | float) -> Array:
-        """Moving each shard's missed rows, on ranks that have `footprint` bytes of host tables.
+    def transfer_ms(
+        self, misses: Array, no_slot: Array, held: Array, footprint: Array | float
+    ) -> Array:
+        """Moving each shard's missed rows, behind caches that hold the share `held` of their
+        rows, on ranks that have `footprint` bytes of host tables.
 
-        Rows move in order of address, so the denser they are, the more share a page's translation.
+        One sweep in order of address reads the misses and writes the victims, and translates each
+        page that it touches once, while other rows' bytes are on their way.
         """
         table, costs = self.demand.table, self.costs
         trained = not table.frozen
+        planes = 1 + table.element_states * trained
         pages = np.maximum(self.host / (1e3 * costs.host_page_kb), 1)
         beyond_reach = 1 - 1 / np.maximum(footprint / (1e9 * costs.host_reach_gb), 1)
+        choice = held * self.rows * planes / pages * (self.demand.cache.policy == "lfu")
+        elsewhere = trained * np.interp(choice, VICTIMS_TO_CHOOSE_FROM, (1, 0))
 
-        def one_way(rows: Array) -> Array:
-            touched = pages * -np.expm1(-rows * (1 + table.element_states * trained) / pages)
+        def sweep(rows: Array, places: Array) -> Array:
+            touched = pages * -np.expm1(-places * planes / pages)
             translating = touched * beyond_reach * costs.host_page_ns
-            return (rows * self.row_bytes / costs.host_gb_s + translating) / 1e6
+            return np.cbrt((rows * self.row_bytes / costs.host_gb_s) ** 3 + translating**3) / 1e6
 
-        return (1 + trained) * one_way(misses) + 2 * one_way(no_slot)
+        moving = sweep((1 + trained) * misses, (1 + elsewhere) * misses)
+        return moving + 2 * sweep(no_slot, no_slot)
 
 
 def shards(

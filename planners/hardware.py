@@ -33,11 +33,11 @@ class Costs(Spec):
     """Finding one id in the cache."""
     slot_ns: float = Field(default=0.02, gt=0)
     """Scanning one slot for victims."""
-    host_gb_s: float = Field(default=49, gt=0)
+    host_gb_s: float = Field(default=62, gt=0)
     """Moving bytes to or from host memory."""
     host_page_ns: float = Field(default=33, gt=0)
     """Translating the address of one page of host memory."""
-    host_page_kb: float = Field(default=500, gt=0)
+    host_page_kb: float = Field(default=65.536, gt=0)
     """The span of host memory in which rows that move together share a translation."""
     host_reach_gb: float = Field(default=6.5, gt=0)
     """Host memory whose translations the device keeps, so that they cost nothing."""

@@ -61,5 +61,5 @@ def option(shards: Shards, pin: Constraint, footprint: float, staged_rows: float
         slots = np.outer(sizes, rows / block) + ((rows > 0) & (rows < block))
         misses, no_slot = (np.interp(fractions, FRACTIONS, y) for y in shards.demand.usual_curve)
     missed, unslotted = np.outer(misses, shards.share), np.outer(no_slot, shards.share)
-    transfer = shards.transfer_ms(missed, unslotted, footprint)
+    transfer = shards.transfer_ms(missed, unslotted, fractions[:, None], footprint)
     return Option(shards, placement, fractions, slots, transfer)

@@ -126,7 +126,9 @@ class Problem:
             hosted = {i: choices[i] for i in members if choices[i].shards.on_host}
             if not hosted:
                 continue
-            size, slot_bytes, residency, unslotted = self._caches([choices[i] for i in members])
+            size, held, slot_bytes, residency, unslotted = self._caches(
+                [choices[i] for i in members]
+            )
             slots += size
             cache += size * slot_bytes
             issue += (size > 0) * costs.cache_ms
@@ -135,7 +137,7 @@ class Problem:
                 s, ranks = choice.shards, list(choice.ranks)
                 missed = s.share * s.demand.cache.misses(s.demand.popularity, residency[ranks])
                 np.add.at(misses, ranks, missed)
-                moving = s.transfer_ms(missed, missed * unslotted[ranks], host[ranks])
+                moving = s.transfer_ms(missed, missed * unslotted[ranks], held[ranks], host[ranks])
                 np.add.at(transfer, ranks, moving)
                 table_misses[i] = float(missed.sum()) / s.layout.columns
         step = exchange + (self.paths @ [issue, lookup, transfer]).max(0)
@@ -145,16 +147,18 @@ class Problem:
         rows = zip(sizes.T.tolist(), rest.T.tolist(), strict=True)
         return [RankEstimate(*[*map(round, a), *b]) for a, b in rows], table_misses
 
-    def _caches(self, choices: list[Choice]) -> tuple[Array, Array, Array, Array]:
-        """One module's cache on each rank: slots, their size, residency, misses with no slot."""
+    def _caches(self, choices: list[Choice]) -> tuple[Array, ...]:
+        """One module's cache on each rank: slots, the share of the rows that they hold, their
+        size, residency, and the share of misses with no slot."""
         world, model = self.hardware.ranks, choices[0].shards.demand.cache
-        slots, staged, slot_bytes, ids, unslotted = np.zeros((5, world))
+        slots, rows, staged, slot_bytes, ids, unslotted = np.zeros((6, world))
         popularity, residency = np.zeros((2, world, len(RATES)))
         for choice in choices:
             s, ranks = choice.shards, list(choice.ranks)
             np.add.at(ids, ranks, s.share * s.demand.ids)
             if not s.on_host:
                 continue
+            np.add.at(rows, ranks, s.rows)
             if choice.cache_fraction is None:
                 np.add.at(staged, ranks, s.rows)
             else:
@@ -166,4 +170,4 @@ class Problem:
             residency[rank] = model.residency(popularity[rank], ids[rank], slots[rank])[0]
             misses = max(float(model.misses(popularity[rank], residency[rank])), 1e-9)
             unslotted[rank] = min(1, model.no_slot(popularity[rank], slots[rank])[0] / misses)
-        return slots, slot_bytes, residency, unslotted
+        return slots, slots / np.maximum(rows, 1), slot_bytes, residency, unslotted

@@ -99,7 +99,7 @@ class Lookup:
         out = ids.indices.new_empty(self.layout.output_shape(ids), dtype=self.output_dtype)
         self.kernels.forward(with_huge_pages(out), self.rows, ids, request.scales, self.faults)
         if backward and batch is None:  # Second, so that the device works while the host launches.
-            batch = pipeline.start(partial(self._prepare, ids), aside=False)
+            batch = self._start_here(partial(self._prepare, ids))
         return out, batch
 
     def backward(
@@ -166,7 +166,7 @@ class Lookup:
         self.kernels.backward(self.rows, prepared, grad, scales, step)
 
     def flush(self) -> None:
-        if self.storage.device.type != "meta" and self.storage.memory.host_bytes:
+        if self.storage.memory.host_bytes:
             with self.pipeline.alone():
                 if self.cache is not None:
                     self.cache.write_back()

@@ -238,9 +238,10 @@ class TableBatchedEmbedding(torch.nn.Module):
         return f"{len(self.tables)} tables, {self.optimizer}, pooling={self._settings.pooling!r}"
 
     def _views(self, prefix: str) -> dict[str, torch.Tensor]:
+        self.flush()
         views = {}
-        pairs = zip(self.split_embedding_weights(), self.get_optimizer_state(), strict=True)
-        for table, (weights, state) in zip(self.tables, pairs, strict=True):
+        for number, table in enumerate(self.tables):
+            weights, state = self._storage.weights(number), self._storage.state(number)
             for name, view in {"weight": weights, **state}.items():
                 views[f"{prefix}{table.name}.{name}"] = view
         return views | {f"{prefix}step": torch.tensor(self.step, device="cpu")}

@@ -178,7 +178,11 @@ TestAgainstHbm.settings = settings(max_examples=40, stateful_step_count=35)
 )
 def test_2000_steps_with_random_delays_on_every_stream(optimizer, cache):
     rows, rng = (5000, 3000, 50), random.Random(0)
-    batches = [random_batch(seed, "cuda", rows=rows, size=64) for seed in range(100)]
+    # The longer batches are sorted and matched with slots by CUDA graphs.
+    batches = [
+        random_batch(seed, "cuda", rows=rows, size=64, longest=(4, 12)[seed % 2])
+        for seed in range(100)
+    ]
     gradient = batches[0].gradient(torch.empty(64, 40, device="cuda"))
     tbe = make_module("cuda", "mixed", optimizer, rows=rows, cache=cache)
     hbm = make_module("cuda", "hbm", optimizer, rows=rows)

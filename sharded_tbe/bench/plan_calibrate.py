@@ -32,7 +32,7 @@ RIGS = (
     Rig(128, 1, 0.04, ((256, 4, 1.5), (32768, 32, 1.5), (8192, 6, 0))),
     Rig(128, 3, 0.015, ((256, 4, 1.5), (8192, 1, 0), (8192, 3, 0), (8192, 8, 0))),
 )
-_UNFITTED = ("overlap", "intra_host_gb_s", "inter_host_gb_s")
+_UNFITTED = ("host_page_kb", "overlap", "intra_host_gb_s", "inter_host_gb_s")
 _PULL = 0.05  # towards the starting constants, for those that the probes hardly tell apart
 _RANGE = 10  # no constant ends further than this factor from its start
 _PLENTY = 2**50

@@ -135,7 +135,9 @@ class Kernel:
 
         types = [*_map(describe, args, (), False), *["constexpr"] * len(constants)]
         source = ASTSource(self.jit, dict(zip(self.parameters, types, strict=True)), fixed, hints)
-        return triton.compile(source, target, {"num_warps": warps})
+        # Left to itself, ptxas spills so that two programs of 32 warps could share an SM.
+        options = {"num_warps": warps, "maxnreg": 64 if warps == 32 else None}
+        return triton.compile(source, target, options)
 
     def _run_checked(
         self, grid: int, args: tuple[Any, ...], warps: int, constants: dict[str, Any]

@@ -12,7 +12,9 @@ from sharded_tbe.kernels.launch import INTERPRETED, cdiv
 SHORT_RUN = 8  # uses of a row that share a tile with other rows
 CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
 IDS_BLOCK = 512  # for kernels with one lane for each id or slot
-COPY_PROGRAMS = 8  # saturate PCIe; more are slower, and take SMs from the model
+# Each program that copies rows takes an SM. Past a few, the model's matrix products need another
+# wave, so the ones that it takes to saturate PCIe join only when the model waits for the rows.
+COPY_PROGRAMS, HELPING_PROGRAMS, COPY_WARPS = 3, 5, 32
 PAGE_BYTES = 1 << 16  # of host memory, for which the GPU translates addresses at once
 
 
@@ -40,7 +42,7 @@ def tiles(width: int) -> Tiles:
         runs=rows(256, 16),
         uses=max(2, rows(1024, 32)),
         partials=max(2, rows(8192, 64)),
-        copied=rows(8192, 256),
+        copied=rows(16384, 512),
     )
 
 
