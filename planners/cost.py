@@ -21,6 +21,7 @@ STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
 # and for a moment, while it is sorted.
 ID_BYTES, ID_KEYS = 8 + 16 + 12, 4
 SORT_BYTES, SORT_KEYS = 28, 2
+GRAPH_BYTES = 32  # for each id on CUDA, where graphs keep the memory of matching misses with slots
 IDS_PER_PARTIAL_SUM = 64
 # Resident rows for each page of host memory from which LFU finds some, and then all, of its
 # victims in the pages of its misses.
@@ -160,6 +161,7 @@ def shards(
     batches = (training.prefetch + 1) * (ids * (ID_BYTES + ID_KEYS * key) + 8 * bags) + 2 * output
     partial_sum = 4 * 2 ** math.ceil(math.log2(group.widest)) / IDS_PER_PARTIAL_SUM
     batches += ids * (SORT_BYTES + SORT_KEYS * key + partial_sum)
+    batches += ids * GRAPH_BYTES * (hardware.device == "cuda")
     if training.accumulate > 1 and trained:  # the window's sums, twice over while they merge
         held = distinct(demand.popularity, examples * training.accumulate)
         batches += (2 * held * share + used) * (4 * group.widest + SORT_BYTES)

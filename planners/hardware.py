@@ -27,7 +27,7 @@ class Costs(Spec):
     """Reading a row, or its gradient, for each id."""
     hbm_gb_s: float = Field(default=2800, gt=0)
     """Updating distinct rows, writing the output and reading its gradient."""
-    cache_ms: float = Field(default=0.6, gt=0)
+    cache_ms: float = Field(default=0.35, gt=0)
     """CPU time to issue one cache's step."""
     cached_id_ns: float = Field(default=0.2, gt=0)
     """Finding one id in the cache."""

@@ -168,14 +168,14 @@ class Search:
         return self._unless_slower(budgets, plan, start)
 
     def _staged(self, budgets: Hardware, plan: Solution) -> Solution:
-        """Make `uvm` of the tables whose caches are no larger than staging, and seldom hit."""
+        """Make `uvm` of the tables whose caches are hardly larger than staging, and seldom hit."""
         start = list(plan.start)
         for table, (choice, pin) in enumerate(zip(plan.choices, self.problem.pins, strict=True)):
             shards = choice.shards
             if (
                 choice.cache_fraction
                 and "uvm" in pin.placements
-                and choice.cache_fraction * shards.rows[0] <= staging_slots(shards.rows)[0]
+                and choice.cache_fraction * shards.rows[0] <= 1.5 * staging_slots(shards.rows)[0]
                 and plan.misses[table] > (1 - SELDOM_REUSED) * shards.demand.distinct
             ):
                 uvm = option(shards, Constraint(placement="uvm"), self.footprint)

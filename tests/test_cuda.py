@@ -98,7 +98,7 @@ def test_recurring_batch_sizes_replay_graphs_with_the_same_results(policy, slots
     assert_same((train(tbe, on_gpu, ahead=2), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))
     train(twin, batches, ahead=2)
     assert tbe.cache_stats() == twin.cache_stats()
-    assert sum(size.then is not None for size in tbe._storage.rows.sorter.sizes.values()) >= 2
+    assert sum(size.then is not None for size in tbe._storage.rows.sorter.sizes) >= 2
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

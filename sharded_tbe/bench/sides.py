@@ -27,7 +27,7 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
     "lars": (optim.LARS, "LARS_SGD"),
 }
 _WAYS = 32
-_BYTES_IN_FLIGHT = 104  # for each id of a batch
+_BYTES_IN_FLIGHT = 128  # for each id of a batch
 # FBGEMM's buffers with an entry for each slot, and what an empty slot holds.
 _SLOT_BUFFERS = {"lxu_cache_state": -1, "lxu_state": 0, "lxu_cache_locking_counter": 0}
 

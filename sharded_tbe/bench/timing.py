@@ -3,6 +3,7 @@
 import gc
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -109,7 +110,8 @@ class Meter:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.held = self.pooled = 0
+        self.held = 0
+        self.pools: set[object] = set()
         self.peak: int | None = None
 
     @contextmanager
@@ -121,15 +123,20 @@ class Meter:
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(self.device)
         others = torch.cuda.memory_allocated(self.device) - self.held
-        pooled = _pooled_bytes()
+        earlier = _graph_pools()
         yield
-        self.pooled += max(_pooled_bytes() - pooled, 0)
-        peak = torch.cuda.max_memory_allocated(self.device) - others + self.pooled
+        pools = _graph_pools()
+        self.pools |= pools.keys() - earlier.keys()
+        pooled = sum(pools[pool] for pool in self.pools)
+        peak = torch.cuda.max_memory_allocated(self.device) - others + pooled
         self.peak = max(self.peak or 0, peak)
         self.held = torch.cuda.memory_allocated(self.device) - others
 
 
-def _pooled_bytes() -> int:
-    """What CUDA graphs keep for their temporaries, which the allocator counts as free."""
-    pools = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
-    return sum(s["total_size"] - s["allocated_size"] for s in pools)
+def _graph_pools() -> Counter[object]:
+    """The bytes that each pool keeps for CUDA graphs' temporaries, and torch counts as free."""
+    pools: Counter[object] = Counter()
+    for segment in torch.cuda.memory_snapshot():
+        if any(pool := segment["segment_pool_id"]):
+            pools[tuple(pool)] += segment["total_size"] - segment["allocated_size"]
+    return pools

@@ -72,15 +72,9 @@ def store(tensor: Ptr, index: Tile, value: Tile, mask: Tile = True) -> None:
 
 
 @triton.jit
-def add(tensor: Ptr, index: Tile, value: Tile, mask: Tile, ORDERED: tl.constexpr = False) -> Tile:
-    """Add an integer atomically, and return what was there. If ORDERED, whoever sees the sum
-    also sees what this program wrote before."""
-    where, mask = base(tensor) + index, guard(tensor, index, mask)
-    if ORDERED:
-        tl.debug_barrier()
-        return tl.atomic_add(where, value, mask, sem="acq_rel")
-    else:
-        return tl.atomic_add(where, value, mask, sem="relaxed")
+def add(tensor: Ptr, index: Tile, value: Tile, mask: Tile) -> Tile:
+    """Add an integer atomically, and return what was there."""
+    return tl.atomic_add(base(tensor) + index, value, guard(tensor, index, mask), sem="relaxed")
 
 
 @triton.jit

@@ -42,7 +42,6 @@ class Moves(NamedTuple):
     """
 
     length: torch.Tensor
-    progress: torch.Tensor  # zeros, for `Transfer`
     slots: torch.Tensor
     out: torch.Tensor  # the slot's dirty row
     early: torch.Tensor  # the new row, if no batch in flight can be using it
@@ -78,7 +77,7 @@ def assign_torch(rows: Store, slots: Slots, keys: torch.Tensor, match: Match, tu
     count(slots, EVICTIONS, old_tables[full])
     count(slots, WRITE_BACKS, old_tables[dirty])
     lists = old.where(dirty, no_key), new.where(~late, no_key), new.where(late, no_key)
-    return Moves(pairs.length, slot.new_zeros(2), slot, *lists)
+    return Moves(pairs.length, slot, *lists)
 
 
 def order_triton(rows: Store, slots: Slots, pairs: Pairs) -> torch.Tensor:
@@ -92,7 +91,7 @@ def order_triton(rows: Store, slots: Slots, pairs: Pairs) -> torch.Tensor:
 
 def assign_triton(rows: Store, slots: Slots, keys: torch.Tensor, match: Match, turn: Turn) -> Moves:
     size, new = min(keys.numel(), slots.keys.numel()), match.pairs.right.new_empty
-    moves = Moves(new(1), new(2), new(size), *(keys.new_empty(size) for _ in range(3)))
+    moves = Moves(new(1), new(size), *(keys.new_empty(size) for _ in range(3)))
     _assign(
         cdiv(size, IDS_BLOCK), rows.bound, slots, turn, keys, *match, moves, rows.layout.no_key,
         checked=rows.checked, BLOCK=IDS_BLOCK,
@@ -120,7 +119,6 @@ def _assign(
     at = first + tl.arange(0, BLOCK)
     length = load(pairs.length, first * 0)
     store(moves.length, first * 0, length, first == 0)
-    store(moves.progress, at, 0, at < 2)
     live = at < length
     if first < length:
         position, slot = load(pairs.left, at, live), load(pairs.right, load(order, at, live), live)

@@ -1,7 +1,7 @@
 """`torch.sort` and the cache's work on its result, replayed from CUDA graphs for recurring sizes.
 
 Each is over a dozen launches, which would be most of a step's time on the host. A graph needs
-fixed buffers, so sizes are rounded up by at most a sixteenth and the rest is padded.
+fixed buffers, so it serves a narrow range of sizes and the rest is padded.
 """
 
 import os
@@ -31,6 +31,8 @@ class _Graph(NamedTuple):
 
 @dataclass
 class _Size:
+    serves: int  # the stream
+    counts: range
     keys: torch.Tensor
     stream: Any  # on which its graphs are captured
     sort: _Graph
@@ -43,23 +45,16 @@ class Sorter:
         # A capture takes its memory from torch's caching allocator, and cannot wait for a check.
         caching = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
         self.captures = device.type == "cuda" and caching and not checked
-        self.sizes: dict[tuple[int, int], _Size] = {}  # by stream and size
-        self.seen: Counter[tuple[int, int]] = Counter()
+        self.sizes: list[_Size] = []
+        self.seen: Counter[tuple[int, int]] = Counter()  # by stream and rounded size
         self.lent: _Size | None = None
 
     def buffer(self, count: int) -> torch.Tensor:
         """Room for at least `count` keys. Fill all of it, the rest with the largest key."""
-        if self.captures and count in _SIZES:
-            unit = 1 << count.bit_length() - 5
-            name = torch._C._cuda_getCurrentRawStream(self.device.index), -(-count // unit) * unit
-            if name not in self.sizes and len(self.sizes) < _MOST_SIZES:
-                self.seen[name] += 1
-                if self.seen[name] > _SEEN_BEFORE_CAPTURE:
-                    self.sizes[name] = self._new_size(name[1])
-            self.lent = self.sizes.get(name)
-            if self.lent is not None:
-                return self.lent.keys
-        return torch.empty(count, dtype=self.dtype, device=self.device)
+        self.lent = self._size_for(count) if self.captures and count in _SIZES else None
+        if self.lent is None:
+            return torch.empty(count, dtype=self.dtype, device=self.device)
+        return self.lent.keys
 
     def sort(self, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The keys in stable order, and their positions. Both last until the stream's next sort."""
@@ -79,13 +74,29 @@ class Sorter:
             size.then = _capture(partial(work, size.sort.result[0]), size.stream, pool)
         return size.then.replay()  # type: ignore[no-any-return]
 
+    def _size_for(self, count: int) -> _Size | None:
+        serves = torch._C._cuda_getCurrentRawStream(self.device.index)
+        for size in self.sizes:
+            if size.serves == serves and count in size.counts:
+                return size
+        if len(self.sizes) == _MOST_SIZES:
+            return None
+        dropped = count.bit_length() - 5
+        self.seen[name := (serves, count >> dropped << dropped)] += 1
+        if self.seen[name] <= _SEEN_BEFORE_CAPTURE:
+            return None
+        self.sizes.append(self._new_size(serves, count))
+        return self.sizes[-1]
+
     @torch.inference_mode(False)
-    def _new_size(self, count: int) -> _Size:
-        keys = torch.empty(count, dtype=self.dtype, device=self.device)
+    def _new_size(self, serves: int, count: int) -> _Size:
+        counts = range(count - count // 8, count + count // 32)
+        keys = torch.empty(counts.stop, dtype=self.dtype, device=self.device)
         stream = torch.cuda.current_stream()
         if stream == torch.cuda.default_stream():  # which cannot be captured
             stream = torch.cuda.Stream()
-        return _Size(keys, stream, _capture(partial(keys.sort, stable=True), stream, None))
+        sort = _capture(partial(keys.sort, stable=True), stream, None)
+        return _Size(serves, counts, keys, stream, sort)
 
 
 @torch.inference_mode(False)

@@ -12,9 +12,8 @@ from sharded_tbe.kernels.launch import INTERPRETED, cdiv
 SHORT_RUN = 8  # uses of a row that share a tile with other rows
 CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
 IDS_BLOCK = 512  # for kernels with one lane for each id or slot
-# Each program that copies rows takes an SM. Past a few, the model's matrix products need another
-# wave, so the ones that it takes to saturate PCIe join only when the model waits for the rows.
-COPY_PROGRAMS, HELPING_PROGRAMS, COPY_WARPS = 3, 5, 32
+# Eight SMs saturate PCIe. Each program fills one, so that no other kernel queues behind its stores.
+COPY_PROGRAMS, COPY_WARPS = 8, 32
 PAGE_BYTES = 1 << 16  # of host memory, for which the GPU translates addresses at once
 
 

@@ -8,38 +8,27 @@ import torch
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.access import add, load, store
+from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile
 from sharded_tbe.kernels.layout import KEY, PLACE
 from sharded_tbe.kernels.rows import Store, describe, table_of
-from sharded_tbe.kernels.tiles import (
-    COPY_PROGRAMS,
-    COPY_WARPS,
-    HELPING_PROGRAMS,
-    shared_grid,
-    tiles,
-)
+from sharded_tbe.kernels.tiles import COPY_PROGRAMS, COPY_WARPS, shared_grid, tiles
 
 
 class Transfer(NamedTuple):
     """For i < `length`: write slot `slots[i]` to row `out[i]`, then fill it from row `into[i]`.
 
-    Keys may be `no_key`. Without `slots`, i is the slot, and only dirty rows are written. With
-    `progress`, the job is given twice, on two streams: those share the work, and neither ends
-    before all of it is done.
+    Keys may be `no_key`. Without `slots`, i is the slot, and only dirty rows are written.
     """
 
     out: torch.Tensor | None
     into: torch.Tensor | None
     slots: torch.Tensor | None = None
     length: torch.Tensor | None = None
-    progress: torch.Tensor | None = None  # blocks taken, and blocks done
     publish: bool = False  # point the index at the slots, which were pending
 
 
-def transfer_torch(rows: Store, job: Transfer, helping: bool = False) -> None:
-    if helping:
-        return
+def transfer_torch(rows: Store, job: Transfer) -> None:
     if job.out is not None:
         _copy_torch(rows, job, job.out, to_host=True)
     if job.into is not None:
@@ -71,21 +60,18 @@ def _copy_torch(rows: Store, job: Transfer, keys: torch.Tensor, to_host: bool) -
                 rows.index[ids + place.entry] = at
 
 
-def transfer_triton(rows: Store, job: Transfer, helping: bool = False) -> None:
+def transfer_triton(rows: Store, job: Transfer) -> None:
     width = 1 << (rows.slot_dim - 1).bit_length()
     keys = job.into if job.out is None else job.out
     assert keys is not None
     # Unaligned rows need an address for every element.
     block, size = tiles(width).copied >> (rows.layout.vector == 1), keys.numel()
-    programs = COPY_PROGRAMS + HELPING_PROGRAMS
-    if job.progress is not None:
-        programs = HELPING_PROGRAMS if helping else COPY_PROGRAMS
-    elif job.publish:  # Late rows are rare and hold the model up, so many programs look for them.
-        programs = 128
+    # Late rows are rare and hold the model up, so many programs look for them.
     _transfer(
-        shared_grid(size, block, programs), rows.bound, *job[:5], size, rows.layout.no_key,
-        rows.layout.trained_rows, warps=COPY_WARPS, checked=rows.checked, WIDTH=width,
-        VECTOR=rows.layout.vector, PER_ROW=rows.per_row_bits, PUBLISH=job.publish, BLOCK=block,
+        shared_grid(size, block, 128 if job.publish else COPY_PROGRAMS), rows.bound, *job[:4],
+        size, rows.layout.no_key, rows.layout.trained_rows, warps=COPY_WARPS,
+        checked=rows.checked, WIDTH=width, VECTOR=rows.layout.vector, PER_ROW=rows.per_row_bits,
+        PUBLISH=job.publish, BLOCK=block,
     )  # fmt: skip
 
 
@@ -145,20 +131,17 @@ def _move(
 
 @Kernel
 def _transfer(
-    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, count: Ptr, progress: Ptr, size: int,
-    no_key: Long, trained: Long, WIDTH: tl.constexpr, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
+    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, count: Ptr, size: int, no_key: Long,
+    trained: Long, WIDTH: tl.constexpr, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
     PUBLISH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Programs take blocks in turn, so that together they sweep host memory once, in order."""
     columns = tl.arange(0, WIDTH)[None, :]
-    block, zero = tl.program_id(0), size * 0
+    first = tl.program_id(0) * BLOCK
     if count is not None:
-        size = load(count, zero)
-    blocks, done = tl.cdiv(size, BLOCK), zero
-    if progress is not None:
-        block = add(progress, zero, 1, zero == 0)
-    while block < blocks:
-        at = block * BLOCK + tl.arange(0, BLOCK)
+        size = load(count, first * 0)
+    while first < size:
+        at = first + tl.arange(0, BLOCK)
         wanted = True
         if PUBLISH:
             wanted = tl.max(((at < size) & (load(into, at, at < size) != no_key)).to(tl.int32)) > 0
@@ -167,12 +150,4 @@ def _transfer(
                 rows, out, into, slots, at, at < size, no_key, trained, columns, VECTOR, PER_ROW,
                 PUBLISH,
             )  # fmt: skip
-        done += 1
-        if progress is None:
-            block += tl.num_programs(0)
-        else:
-            block = add(progress, zero, 1, zero == 0)
-    if progress is not None:  # Only a program that is running can hold a block, so this ends.
-        done += add(progress, zero + 1, done, zero == 0, True)
-        while done < blocks:
-            done = add(progress, zero + 1, zero, zero == 0, True)
+        first += tl.num_programs(0) * BLOCK

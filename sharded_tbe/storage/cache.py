@@ -54,7 +54,7 @@ class RowCache:
         match = self.rows.sorter.then(self._match, keys)
         moves = self.kernels.assign(self.rows, self.slots, keys, match, self.turn)
         return Admission(
-            Transfer(moves.out, moves.early, moves.slots, moves.length, moves.progress),
+            Transfer(moves.out, moves.early, moves.slots, moves.length),
             Transfer(None, moves.late, moves.slots, moves.length, publish=True),
         )
 
@@ -74,8 +74,8 @@ class RowCache:
             self.slots.scores.bitwise_right_shift_(1)
             self.kernels.halve(self.rows)
 
-    def move(self, job: Transfer, helping: bool = False) -> None:
-        self.kernels.transfer(self.rows, job, helping)
+    def move(self, job: Transfer) -> None:
+        self.kernels.transfer(self.rows, job)
 
     def write_back(self) -> None:
         assert self.rows.dirty is not None

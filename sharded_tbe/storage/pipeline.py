@@ -32,7 +32,6 @@ class Batch:
     serial: int
     prepared: Prepared | None  # None once released
     admission: Admission | None = None
-    begun: Any = None  # the event after which its rows may move
     ready: Any = None  # the event that ends its work on the side streams
     identity: Hashable = None
     inputs: tuple[Any, ...] = ()  # kept so that their memory, and so their identity, is not reused
@@ -65,7 +64,6 @@ class Pipeline:
                 streams.order(last, streams.copy)
                 streams.use(last := streams.copy)
                 if batch.admission is not None:
-                    batch.begun = streams.mark(last, _BITS + batch.serial % _BITS)
                     self.cache.move(batch.admission.early)
             batch.ready = streams.mark(last, batch.serial % _BITS)
         finally:
@@ -88,14 +86,10 @@ class Pipeline:
 
     def arrive(self, batch: Batch) -> None:
         """Make the batch's rows usable by what the model's stream gets next."""
-        streams, cache, admission = self.streams, self.cache, batch.admission
-        if cache is not None and admission is not None:  # It would only wait, so it helps.
-            streams.wait(streams.compute, batch.begun)
-            cache.move(admission.early, helping=True)
         if batch.ready is not None:
-            streams.wait(streams.compute, batch.ready)
-        if cache is not None and admission is not None:
-            cache.move(admission.late)
+            self.streams.wait(self.streams.compute, batch.ready)
+        if self.cache is not None and batch.admission is not None:
+            self.cache.move(batch.admission.late)
 
     def refresh(self) -> None:
         """Before a forward or backward: take in what was written through views."""
