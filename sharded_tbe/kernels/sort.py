@@ -4,9 +4,11 @@ Each is over a dozen launches, which would be most of a step's time on the host.
 fixed buffers, so it serves a narrow range of sizes and the rest is padded.
 """
 
+import gc
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -103,10 +105,10 @@ class Sorter:
 def _capture(work: Callable[[], Any], stream: Any, pool: Any) -> _Graph:
     # Not `torch.cuda.graph`, which waits for the device and empties the allocator's cache.
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
+    with torch.cuda.stream(stream), ExitStack() as end:
+        if gc.isenabled():  # Collecting a module waits for the device, which breaks a capture.
+            gc.disable()
+            end.callback(gc.enable)
         graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            result = work()
-        finally:
-            graph.capture_end()
-    return _Graph(graph, result)
+        end.callback(graph.capture_end)
+        return _Graph(graph, work())
