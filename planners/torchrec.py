@@ -1,8 +1,7 @@
 """Plans a TorchRec model, as `EmbeddingShardingPlanner` does."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,10 +12,6 @@ from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, Shard
 try:
     from torchrec.distributed import planner as stock
     from torchrec.distributed import types
-    from torchrec.distributed.sharding_plan import get_default_sharders
-    from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
-    from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
-    from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
 except ImportError as error:
     raise ImportError(
         f"planning a TorchRec model needs TorchRec ({error}): pip install 'sharded-tbe[torchrec]'"
@@ -27,46 +22,21 @@ from planners.hardware import Hardware
 from planners.layouts import Layout
 from planners.plan import Plan, TablePlan, make_plan
 from planners.profile import Profile
-from planners.spec import SHARDINGS, Constraint, Placement, TableSpec, Training, check_names
+from planners.spec import TableSpec, Training, check_names
+from planners.torchrec_tables import (
+    KERNELS,
+    Found,
+    configs_of,
+    constraint_of,
+    find_tables,
+    fused_params_of,
+    states_of,
+)
 
 __all__ = ["ShardingPlanner", "profile_features", "to_sharding_plan"]
 
-KERNELS: dict[Placement, str] = {"hbm": "fused", "uvm": "fused_uvm", "cached": "fused_uvm_caching"}
-_PLACEMENTS = {kernel: placement for placement, kernel in KERNELS.items()} | {"dense": "hbm"}
-# States of each of FBGEMM's optimizers: (one a row, one a weight).
-_STATES = {
-    "SGD": (0, 0),
-    "EXACT_SGD": (0, 0),
-    "EXACT_ADAGRAD": (0, 1),
-    "ROWWISE_ADAGRAD": (1, 0),
-    "EXACT_ROWWISE_ADAGRAD": (1, 0),
-    "ADAM": (0, 2),
-    "LAMB": (0, 2),
-    "PARTIAL_ROWWISE_ADAM": (1, 1),
-    "PARTIAL_ROWWISE_LAMB": (1, 1),
-    "LARS_SGD": (0, 1),
-}
 _PASSED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
-_NOT_HONOURED = (
-    "num_poolings",
-    "batch_sizes",
-    "device_group",
-    "key_value_params",
-    "use_virtual_table",
-)
 _DENSE_COPIES = 6  # of each dense parameter: itself, gradient, DDP bucket, optimizer state, spare
-
-
-@dataclass
-class _Found:
-    """A table of the model."""
-
-    path: str
-    name: str
-    weight: nn.Parameter
-    config: Any
-    pooled: bool
-    sharder: Any
 
 
 class ShardingPlanner:
@@ -97,7 +67,7 @@ class ShardingPlanner:
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
         """Plan on this process alone."""
-        found = _find_tables(module, sharders)
+        found = find_tables(module, sharders)
         self.last_plan = self._make(module, found, None)
         return self._convert(self.last_plan, found)
 
@@ -108,11 +78,11 @@ class ShardingPlanner:
         pg: dist.ProcessGroup | None = None,
     ) -> Any:
         """Plan on the group's first rank. All ranks get that plan, or raise its error."""
-        found = _find_tables(module, sharders)
+        found = find_tables(module, sharders)
         self.last_plan = on_first_rank(lambda: self._make(module, found, pg), pg)
         return self._convert(self.last_plan, found)
 
-    def _make(self, module: nn.Module, found: dict[str, _Found], pg: Any) -> Plan:
+    def _make(self, module: nn.Module, found: dict[str, Found], pg: Any) -> Plan:
         known = {*found, *(table.name for table in found.values())}
         check_names("a constraint", self._constraints, known)
         check_names("skew", self._skew, known)
@@ -122,7 +92,7 @@ class ShardingPlanner:
             given = _entry(self._constraints, key, table)
             factors = getattr(given, "pooling_factors", [1.0])
             rows, dim = table.weight.shape
-            row_states, element_states = _states(table)
+            row_states, element_states = states_of(table)
             data_type = getattr(getattr(table.config, "data_type", None), "name", "FP32")
             specs.append(
                 TableSpec(
@@ -138,13 +108,20 @@ class ShardingPlanner:
                     element_states=element_states,
                     frozen=not table.weight.requires_grad,
                     group=repr(
-                        (table.path, getattr(table.config, "pooling", ""), data_type, _fused(table))
+                        (
+                            table.path,
+                            getattr(table.config, "pooling", ""),
+                            data_type,
+                            fused_params_of(table),
+                        )
                     ),
                 )
             )
-            pins[key] = _constraint(table, given, hardware.device)
+            pins[key] = constraint_of(table, given, hardware.device)
             algorithm = getattr(getattr(given, "cache_params", None), "algorithm", None)
-            policies.add(getattr(algorithm or _fused(table).get("cache_algorithm"), "name", None))
+            policies.add(
+                getattr(algorithm or fused_params_of(table).get("cache_algorithm"), "name", None)
+            )
         sharded = {id(table.weight) for table in found.values()}
         dense = sum(p.nbytes for p in module.parameters() if id(p) not in sharded) * _DENSE_COPIES
         changes = {
@@ -154,7 +131,7 @@ class ShardingPlanner:
         training = Training.model_validate(dict(self._training) | changes)
         return make_plan(specs, hardware, training, profile=self._profile, constraints=pins)
 
-    def _convert(self, plan: Plan, found: dict[str, _Found]) -> Any:
+    def _convert(self, plan: Plan, found: dict[str, Found]) -> Any:
         modules: dict[str, Any] = {}
         for key, table in found.items():
             sharding = _sharding(plan.tables[key], plan.hardware, plan.hardware.device)
@@ -180,7 +157,7 @@ def to_sharding_plan(
     result = {}
     for path, module in modules.items():
         result[path] = types.EmbeddingModuleShardingPlan()
-        for name in _configs(module):
+        for name in configs_of(module):
             key = f"{path}.{name}" if f"{path}.{name}" in plan.tables else name
             if key not in plan.tables:
                 raise ValueError(f"the plan has no table {name!r}")
@@ -193,7 +170,7 @@ def to_sharding_plan(
 
 def profile_features(module: nn.Module, batches: Iterable[Any]) -> Profile:
     """Profile the tables of `module` over `KeyedJaggedTensor`s; those with no key are left out."""
-    found = _find_tables(module, None)
+    found = find_tables(module, None)
 
     def by_table(features: Any) -> tuple[int, dict[str, torch.Tensor]]:
         ids = {name: jagged.values().cpu() for name, jagged in features.to_dict().items()}
@@ -215,40 +192,7 @@ def profile_features(module: nn.Module, batches: Iterable[Any]) -> Profile:
     )
 
 
-def _find_tables(module: nn.Module, sharders: Sequence[Any] | None) -> dict[str, _Found]:
-    """The model's tables by name, or by `path.name` where several have one name."""
-    by_type = {sharder.module_type: sharder for sharder in sharders or get_default_sharders()}
-
-    def walk(path: str, child: nn.Module) -> Iterator[_Found]:
-        if type(child) not in by_type:
-            for name, inner in child.named_children():
-                yield from walk(f"{path}.{name}" if path else name, inner)
-            return
-        if isinstance(child, EmbeddingTower | EmbeddingTowerCollection):
-            raise ValueError(f"module {path!r}: embedding towers cannot be planned")
-        sharder, configs = by_type[type(child)], _configs(child)
-        pooled = not any(isinstance(m, EmbeddingCollection | nn.Embedding) for m in child.modules())
-        for name, weight in sharder.shardable_parameters(child).items():
-            yield _Found(path, name, weight, configs.get(name), pooled, sharder)
-
-    tables = list(walk("", module))
-    if not tables:
-        raise ValueError("the model has no module that these sharders shard")
-    uses = Counter(table.name for table in tables)
-    return {t.name if uses[t.name] == 1 else f"{t.path}.{t.name}": t for t in tables}
-
-
-def _configs(module: nn.Module) -> dict[str, Any]:
-    configs = []
-    for child in module.modules():
-        if isinstance(child, EmbeddingBagCollection):
-            configs += child.embedding_bag_configs()
-        elif isinstance(child, EmbeddingCollection):
-            configs += child.embedding_configs()
-    return {config.name: config for config in configs}
-
-
-def _entry(entries: Mapping[str, Any], key: str, table: _Found) -> Any:
+def _entry(entries: Mapping[str, Any], key: str, table: Found) -> Any:
     return entries.get(key, entries.get(table.name))
 
 
@@ -267,70 +211,6 @@ def _hardware(topology: Any, pg: Any) -> Hardware:
         hbm=int(0.85 * (hbm if cuda else ddr)),
         host=ddr * topology.local_world_size if cuda else None,
     )
-
-
-def _fused(table: _Found) -> dict[str, Any]:
-    """The table's `fused_params`, with what `apply_optimizer_in_backward` adds to them."""
-    sharder = table.sharder
-    sharder = getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
-    params = dict(getattr(sharder, "fused_params", None) or {})
-    for optimizer in getattr(table.weight, "_optimizer_classes", ())[:1]:
-        params |= table.weight._optimizer_kwargs[0]  # type: ignore[attr-defined]
-        params["optimizer"] = optimizer_type_to_emb_opt_type(optimizer)
-    return params
-
-
-def _states(table: _Found) -> tuple[int, int]:
-    params = _fused(table)
-    optimizer = params.get("optimizer", "EXACT_SGD")
-    if hasattr(optimizer, "state"):  # one of sharded_tbe.optim
-        kinds = list(optimizer.state.values())
-        return kinds.count("row"), kinds.count("element")
-    name = getattr(optimizer, "name", optimizer)
-    if name not in _STATES:
-        raise ValueError(f"table {table.name!r}: the size of optimizer {name}'s state is unknown")
-    counter = getattr(params.get("weight_decay_mode"), "name", None) == "COUNTER"
-    return (3, 0) if counter else _STATES[name]
-
-
-def _constraint(table: _Found, given: Any, device: str) -> Constraint:
-    """What the user pinned; where they did not, whatever the table's sharder offers."""
-    pins: dict[str, Any] = {}
-    if isinstance(given, Constraint):
-        pins = given.model_dump(exclude_none=True)
-    elif given is not None:
-        for name in _NOT_HONOURED:
-            if getattr(given, name, None):
-                raise ValueError(f"table {table.name!r}: the constraint {name} is not supported")
-        if given.sharding_types:
-            pins["sharding"] = tuple(given.sharding_types)
-        if given.compute_kernels:
-            pins["placement"] = tuple(_PLACEMENTS.get(k, k) for k in given.compute_kernels)
-            if set(given.compute_kernels) == {"dense"}:
-                pins.setdefault("sharding", "data_parallel")
-            elif "dense" not in given.compute_kernels:
-                offered = pins.get("sharding") or table.sharder.sharding_types(device)
-                pins["sharding"] = tuple(s for s in offered if s != "data_parallel")
-        if given.min_partition:
-            pins["min_columns"] = given.min_partition
-        if given.enforce_hbm:
-            pins["placement"] = ("hbm",)
-        if given.cache_params and "cached" in pins.get("placement", ["cached"]):
-            pins["cache_fraction"] = given.cache_params.load_factor
-    if "sharding" not in pins:
-        # Replicas are dense parameters, which a frozen table cannot be.
-        skipped = () if table.weight.requires_grad else ("data_parallel",)
-        offered = table.sharder.sharding_types(device)
-        pins["sharding"] = tuple(s for s in SHARDINGS if s in offered and s not in skipped)
-    if "placement" not in pins and not pins.get("cache_fraction"):
-        kernels = table.sharder.compute_kernels("table_wise", device)
-        pins["placement"] = tuple(p for p, kernel in KERNELS.items() if kernel in kernels)
-    try:
-        return Constraint.model_validate(pins)
-    except ValueError:
-        raise ValueError(
-            f"table {table.name!r}: no plan can follow its constraints, {pins}"
-        ) from None
 
 
 def _sharding(table: TablePlan, hardware: Hardware, device_type: str) -> Any:

@@ -95,8 +95,14 @@ def show(report: Report, console: Console) -> None:
     models = {r.workload.name: r for r in results if r.workload.model and not r.error}
     if {"dlrm", "dlrm-cached"} <= models.keys():
         for name, side in models["dlrm-cached"].sides.items():
-            cost = side.step_ms.median / models["dlrm"].sides[name].step_ms.median - 1
-            console.print(f"A whole step behind the cache against one in HBM, {name}: {cost:+.0%}")
+            base = models["dlrm"].sides[name]
+            cost = f"{side.step_ms.median / base.step_ms.median - 1:+.0%}"
+            if side.device_ms and base.device_ms:
+                cost += (
+                    f"; on the device alone {side.device_ms / base.device_ms - 1:+.0%}, "
+                    f"{side.device_ms:.2f} against {base.device_ms:.2f} ms"
+                )
+            console.print(f"A whole step behind the cache against one in HBM, {name}: {cost}")
     for result in results:
         if result.error:
             console.print(f"{result.workload.name} FAILED: {result.error}")

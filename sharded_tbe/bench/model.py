@@ -1,6 +1,7 @@
 """Time a whole DLRM-DCNv2 train step under TorchRec, with our sharders and with the stock ones."""
 
 import itertools
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -32,7 +33,15 @@ from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
 from sharded_tbe.bench.batches import draw
 from sharded_tbe.bench.results import Figures, Result, per_step
 from sharded_tbe.bench.sides import OPTIMIZERS, our_cache
-from sharded_tbe.bench.timing import Meter, Settings, alternate, kernels, synchronize
+from sharded_tbe.bench.timing import (
+    QUEUED_STEPS,
+    Meter,
+    Settings,
+    alternate,
+    device_clock,
+    kernels,
+    synchronize,
+)
 from sharded_tbe.bench.workloads import Workload
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
 
@@ -164,6 +173,7 @@ def measure_model(workload: Workload, settings: Settings) -> Result:
 def _measure(workload: Workload, settings: Settings) -> Result:
     device, steps = settings.device, range(settings.steps)
     count = workload.warmup + (settings.rounds + settings.profile) * len(steps) + _READ_AHEAD
+    count += settings.rounds * QUEUED_STEPS
     names = ["ours"] if settings.alone else ["ours", "fbgemm"]
     # Equal batches, but not shared: FBGEMM's bounds check may write to ids that we have queued.
     batches = {name: list(itertools.islice(_batches(workload, device), count)) for name in names}
@@ -190,6 +200,11 @@ def _measure(workload: Workload, settings: Settings) -> Result:
         stats = [module.cache_stats() for module in modules]
         result.sides["ours"].cache_bytes = sum(module.memory().cache_bytes for module in modules)
         result.sides["ours"].cache_per_step = per_step(stats, settings.rounds * len(steps))
+    if device.type == "cuda":
+        for side in sides:
+            step, host_ms = partial(side.train, range(1)), times[side.name].host
+            rounds = [device_clock(step, host_ms) for _ in range(settings.rounds)]
+            result.sides[side.name].device_ms = statistics.median(rounds)
     if settings.profile:
         for side in sides:
             result.sides[side.name].kernels = kernels(

@@ -24,6 +24,7 @@ class Figures:
 
     step_ms: Time
     forward_ms: Time | None = None
+    device_ms: float | None = None  # a whole model's step, had the host been fast enough
     build_seconds: float
     peak_hbm_bytes: int | None
     cache_bytes: int | None = None

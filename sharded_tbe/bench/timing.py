@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+QUEUED_STEPS = 4
+_CYCLES_PER_MS = 2_000_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -75,6 +78,19 @@ def clock(work: Callable[[], object], steps: int, device: torch.device) -> tuple
     finally:
         if collecting:
             gc.enable()
+
+
+def device_clock(step: Callable[[], object], host_ms: float) -> float:
+    """Milliseconds of a step on a GPU that never waits for its host: `QUEUED_STEPS` of them are
+    queued while it sleeps, and the last two timed. Many more would not fit in its queue."""
+    torch.cuda.synchronize()
+    torch.cuda._sleep(int(1.5 * QUEUED_STEPS * host_ms * _CYCLES_PER_MS))
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(QUEUED_STEPS)]
+    for end in ends:
+        step()
+        end.record()
+    torch.cuda.synchronize()
+    return float(ends[-3].elapsed_time(ends[-1])) / 2
 
 
 def alternate(

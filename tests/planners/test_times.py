@@ -9,7 +9,7 @@ from sharded_tbe.bench.workloads import workload
 ROOMY = Hardware(hbm="1TiB", host="1TiB")
 
 
-def rank(name, cache_fraction=None, hardware=ROOMY, prefetch=1):
+def rank(name, cache_fraction=None, hardware=ROOMY, prefetch=1, policy="lfu"):
     load = workload(name)
     tables = table_specs(load, stated=True)
     pins = {
@@ -18,7 +18,7 @@ def rank(name, cache_fraction=None, hardware=ROOMY, prefetch=1):
         else Constraint(placement="hbm")
         for table, feature in zip(tables, load.features, strict=True)
     }
-    training = Training(batch_size=load.batch_size, prefetch=prefetch)
+    training = Training(batch_size=load.batch_size, prefetch=prefetch, cache_policy=policy)
     return make_plan(tables, hardware, training, constraints=pins).ranks[0]
 
 
@@ -31,7 +31,8 @@ def test_lookups_take_the_measured_device_time(name, ms):
 
 
 @pytest.mark.parametrize(
-    ("fraction", "misses", "ms"), [(0.02, 206_000, 7.3), (0.1, 97_000, 4.17), (0.4, 28_000, 1.62)]
+    ("fraction", "misses", "ms"),
+    [(0.0134, 256_000, 6.77), (0.0428, 153_000, 3.5), (0.094, 104_000, 2.73)],
 )
 def test_transfers_take_the_measured_time(fraction, misses, ms):
     predicted = rank("dcn", fraction)
@@ -39,11 +40,17 @@ def test_transfers_take_the_measured_time(fraction, misses, ms):
     assert predicted.transfer_ms == pytest.approx(ms, rel=0.15)
 
 
+def test_only_lfu_writes_victims_back_into_the_pages_that_it_reads():
+    lfu, lru = (rank("dcn", 0.1, policy=policy) for policy in ("lfu", "lru"))
+    # 98,000 misses took 4.17 ms with their victims anywhere, and 101,000 took 2.66 with them near.
+    assert lru.transfer_ms / lru.misses > 1.4 * lfu.transfer_ms / lfu.misses
+
+
 def test_host_tables_within_reach_move_at_the_bandwidth_of_the_bus():
     table = TableSpec(name="t", rows=10_000_000, dim=128, ids_per_bag=8)
     pins = {"t": Constraint(placement="uvm")}
     [predicted] = make_plan([table], ROOMY, Training(batch_size=8192), constraints=pins).ranks
-    assert predicted.transfer_ms == pytest.approx(predicted.misses * 2 * 512 / 49e6)
+    assert predicted.transfer_ms == pytest.approx(predicted.misses * 2 * 512 / 62e6)
 
 
 @pytest.mark.parametrize("module_ms", [0.1, 50])
