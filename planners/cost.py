@@ -14,7 +14,8 @@ from planners.profile import TableProfile
 from planners.spec import TableSpec, Training
 
 # What TableBatchedEmbedding allocates, in bytes. Tests hold these to the module itself.
-INDEX_BYTES = 4  # for each row of a host table
+INDEX_BYTES = 4  # for each row of a host table, and each PAGE_BYTES of its widest buffer
+PAGE_BYTES = 2**16
 SLOT_BYTES = 8  # for each slot, beside its row and key; one of them only while victims are ranked
 STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
 # For each id, beside some copies of its key: in flight, as given, sorted and listed for moving;
@@ -184,6 +185,7 @@ def shards(
     else:
         exchange = (8 * ids + 4 * bags + 2 * output) * (near + far) / world
 
+    pages = dim * (4 if table.element_states else table.weight_bytes) / PAGE_BYTES
     return Shards(
         demand,
         layout,
@@ -191,7 +193,7 @@ def shards(
         rows,
         weights=rows * dim * table.weight_bytes * (not on_host),
         state=state,
-        index=rows * INDEX_BYTES * on_host,
+        index=(rows + np.floor(rows * pages) + 1) * INDEX_BYTES * on_host,
         batches=np.ceil(batches + exchanged * (output + 8 * ids)),
         host=rows * row_bytes * on_host,
         lookup_ms=lookup / 1e6,

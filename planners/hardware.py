@@ -34,7 +34,7 @@ class Costs(Spec):
     slot_ns: float = Field(default=0.02, gt=0)
     """Scanning one slot for victims."""
     host_gb_s: float = Field(default=62, gt=0)
-    """Moving bytes to or from host memory."""
+    """Bytes read from host memory and written to it, added up."""
     host_page_ns: float = Field(default=33, gt=0)
     """Translating the address of one page of host memory."""
     host_page_kb: float = Field(default=65.536, gt=0)

@@ -105,16 +105,16 @@ class Cache:
     def _serves(self, table: Table) -> bool:
         return table.placement == "cached" or (table.placement == "uvm" and self.staging_rows != 0)
 
-    def _slots(self, tables: Sequence[Table], slot_bytes: int, row_bytes: int) -> int:
-        """The number of slots for `tables`, given the cost of a slot and of a row's entry."""
+    def _slots(self, tables: Sequence[Table], slot_bytes: int, index_bytes: int) -> int:
+        """The number of slots for `tables`, given the cost of a slot and of their index."""
         rows = sum(t.rows for t in tables)
         if self.bytes is not None:
-            slots = (self.bytes - rows * row_bytes) // slot_bytes
+            slots = (self.bytes - index_bytes) // slot_bytes
             if slots < 1:
                 names = ", ".join(repr(t.name) for t in tables)
                 raise ValueError(
                     f"a cache of {self.bytes:,} bytes is too small for tables {names}: their "
-                    f"index and one slot take {rows * row_bytes + slot_bytes:,} bytes"
+                    f"index and one slot take {index_bytes + slot_bytes:,} bytes"
                 )
         else:
             cached = [t for t in tables if t.placement == "cached"]

@@ -87,12 +87,13 @@ def test_batches_of_half_a_million_ids(placement, ahead):
 @pytest.mark.parametrize("policy", ["lfu", "lru"])
 @pytest.mark.parametrize("slots", [1500, 12_000])
 def test_recurring_batch_sizes_replay_graphs_with_the_same_results(policy, slots):
-    """Two sizes take turns, with a smaller one that has no graph between them."""
+    """A growing size, a steady one and one too small for a graph take turns."""
     options = {"rows": (60_000, 9000, 7), "cache": Cache(rows=slots, policy=policy)}
     tbe, twin = make_module("cuda", "cached", **options), make_module("cpu", "cached", **options)
     hbm = make_module("cuda", "hbm", rows=options["rows"])
     batches = [
-        random_batch(seed, rows=options["rows"], size=(900, 400, 5)[seed % 3]) for seed in range(60)
+        random_batch(seed, rows=options["rows"], size=(900 + seed // 30 * 150, 400, 5)[seed % 3])
+        for seed in range(60)
     ]
     on_gpu = [batch.to("cuda") for batch in batches]
     assert_same((train(tbe, on_gpu, ahead=2), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from sharded_tbe.kernels.access import add, load, store
 from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile, cdiv
-from sharded_tbe.kernels.layout import DIM, ENTRY, HOST, KEY, OFFSET, PLACE
+from sharded_tbe.kernels.layout import DIM, ENTRY, KEY, OFFSET, PLACE
 from sharded_tbe.kernels.rows import PENDING, Store, table_of
 from sharded_tbe.kernels.selection import NEVER
 from sharded_tbe.kernels.tiles import IDS_BLOCK
@@ -34,6 +34,7 @@ class Slots(NamedTuple):
     scores: torch.Tensor  # LFU: batches that used it, halved now and then; LRU: its age
     pins: torch.Tensor  # a bit for each batch in flight that uses it
     counters: torch.Tensor
+    pages: torch.Tensor  # for each page of host memory, the `clock` of its last miss
 
 
 class Turn(NamedTuple):
@@ -41,8 +42,9 @@ class Turn(NamedTuple):
 
     bits: torch.Tensor  # this batch's, then those of all batches in flight, this one too
     lru: int
-    page_bits: int  # a page of host memory has 2**page_bits elements
-    patience: int  # uses credited to a dirty row while no miss falls in its page
+    page_bits: int  # as in `Store`
+    patience: int  # uses credited to a dirty row while it waits for a miss in its page
+    wait: int  # misses elsewhere after which it waits no longer
 
 
 class Claims(NamedTuple):
@@ -50,7 +52,7 @@ class Claims(NamedTuple):
 
     ranks: torch.Tensor  # of each sorted id; the most used miss is lowest
     stranded: torch.Tensor  # whether each sorted id was, before this batch
-    pages: torch.Tensor  # whether each page of host memory holds a miss
+    clock: torch.Tensor  # the misses before this batch, modulo 2**32
 
 
 def entries_of(rows: Store, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -62,15 +64,14 @@ def entries_of(rows: Store, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     return tables, (first + keys - places[tables, KEY.value]).where(cached, -1)
 
 
-def _pages_of(rows: Store, keys: torch.Tensor, turn: Turn) -> torch.Tensor:
+def _pages_of(rows: Store, keys: torch.Tensor) -> torch.Tensor:
     places = rows.bound.value[0][entries_of(rows, keys)[0]].T
     first = places[OFFSET.value] + (keys - places[KEY.value]) * places[DIM.value]
-    return first >> turn.page_bits
+    return first >> rows.page_bits
 
 
-def _no_pages(rows: Store, turn: Turn) -> torch.Tensor:
-    pages = (rows.layout.elements[HOST] >> turn.page_bits) + 1
-    return turn.bits.new_zeros(pages, dtype=torch.int8)
+def _clock(slots: Slots) -> torch.Tensor:
+    return slots.counters[:, MISSES.value].sum().int()
 
 
 def count(slots: Slots, column: tl.constexpr, tables: torch.Tensor) -> None:
@@ -100,13 +101,12 @@ def touch_torch(rows: Store, slots: Slots, keys: torch.Tensor, turn: Turn) -> Cl
     stranded[heads[miss]] = (history & 1).to(torch.int8)
     slots.counters[:, REQUESTED.value].index_add_(0, tables, uses)
     count(slots, UNIQUE, tables)
+    slots.pages[_pages_of(rows, keys[heads[miss]])] = clock = _clock(slots)
     count(slots, MISSES, tables[miss])
-    pages = _no_pages(rows, turn)
-    pages[_pages_of(rows, keys[heads[miss]], turn)] = 1
-    return Claims(ranks, stranded, pages)
+    return Claims(ranks, stranded, clock)
 
 
-def survey_torch(rows: Store, slots: Slots, pages: torch.Tensor, turn: Turn) -> torch.Tensor:
+def survey_torch(rows: Store, slots: Slots, clock: torch.Tensor, turn: Turn) -> torch.Tensor:
     """Drop the pins of finished batches, age the scores, and rank each slot as a victim."""
     assert rows.dirty is not None
     slots.pins.bitwise_and_(turn.bits[1])
@@ -117,8 +117,9 @@ def survey_torch(rows: Store, slots: Slots, pages: torch.Tensor, turn: Turn) -> 
         ranks = slots.scores + 1
     if turn.patience:
         dirty = rows.dirty.nonzero()[:, 0]
-        far = dirty[pages[_pages_of(rows, slots.keys[dirty], turn)] == 0]
-        ranks[far] = (ranks[far] + turn.patience).clamp(max=NEVER.value - 1)
+        waited = clock - slots.pages[_pages_of(rows, slots.keys[dirty])]
+        waiting = dirty[(waited > 0) & (waited <= turn.wait)]
+        ranks[waiting] = (ranks[waiting] + turn.patience).clamp(max=NEVER.value - 1)
     ranks = ranks.to(torch.int8).masked_fill_(slots.keys == rows.layout.no_key, 0)
     return ranks.masked_fill_(slots.pins != 0, NEVER.value)
 
@@ -132,7 +133,7 @@ def halve_torch(rows: Store) -> None:
 
 def touch_triton(rows: Store, slots: Slots, keys: torch.Tensor, turn: Turn) -> Claims:
     ranks, stranded = (torch.empty_like(keys, dtype=torch.int8) for _ in range(2))
-    claims = Claims(ranks, stranded, _no_pages(rows, turn))
+    claims = Claims(ranks, stranded, _clock(slots))
     _touch(
         cdiv(keys.numel(), IDS_BLOCK), rows.bound, slots, turn, keys, claims, keys.numel(),
         rows.layout.no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
@@ -140,10 +141,10 @@ def touch_triton(rows: Store, slots: Slots, keys: torch.Tensor, turn: Turn) -> C
     return claims
 
 
-def survey_triton(rows: Store, slots: Slots, pages: torch.Tensor, turn: Turn) -> torch.Tensor:
+def survey_triton(rows: Store, slots: Slots, clock: torch.Tensor, turn: Turn) -> torch.Tensor:
     ranks = torch.empty_like(slots.keys, dtype=torch.int8)
     _survey(
-        cdiv(ranks.numel(), IDS_BLOCK), rows.bound, slots, turn, pages, ranks, ranks.numel(),
+        cdiv(ranks.numel(), IDS_BLOCK), rows.bound, slots, turn, clock, ranks, ranks.numel(),
         rows.layout.no_key, checked=rows.checked, BLOCK=IDS_BLOCK,
     )  # fmt: skip
     return ranks
@@ -208,13 +209,13 @@ def _touch(
         claim += (load(keys, far, miss & (far < ids), -1) == key).to(tl.int32)
     store(claims.ranks, at, tl.where(miss, tl.maximum(NEVER - 1 - claim, 0), NEVER), inside)
     store(claims.stranded, at, tl.where(miss, ~found & 1, 0), inside)
-    store(claims.pages, _page_of(rows, table, key, turn), 1, miss)
+    store(slots.pages, _page_of(rows, table, key, turn), load(claims.clock, ids * 0), miss)
     tally(slots.counters, table, (cached, head, miss), REQUESTED)
 
 
 @Kernel
 def _survey(
-    rows: Aligned, slots: Aligned, turn: Ptr, pages: Ptr, ranks: Aligned, size: int, no_key: Long,
+    rows: Aligned, slots: Aligned, turn: Ptr, clock: Ptr, ranks: Aligned, size: int, no_key: Long,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -226,8 +227,10 @@ def _survey(
     rank = tl.where(key == no_key, 0, tl.where(turn.lru != 0, by_age, score + 1))
     if turn.patience != 0:
         dirty = load(rows.cache[1], at, inside) != 0
-        near = load(pages, _page_of(rows, table_of(rows, key), key, turn), dirty, 1) != 0
-        rank = tl.where(near, rank, tl.minimum(rank + turn.patience, NEVER - 1))
+        page = _page_of(rows, table_of(rows, key), key, turn)
+        waited = load(clock, size * 0) - load(slots.pages, page, dirty)
+        waiting = dirty & (waited > 0) & (waited <= turn.wait)
+        rank = tl.where(waiting, tl.minimum(rank + turn.patience, NEVER - 1), rank)
     store(ranks, at, tl.where(pins & live != 0, NEVER, rank), inside)
     store(slots.pins, at, pins & live, inside & (pins & ~live != 0))
     store(slots.scores, at, score, inside & (turn.lru != 0))

@@ -57,6 +57,7 @@ class Store:
     index: torch.Tensor | None = None
     dirty: torch.Tensor | None = None
     slot_dim: int = 0
+    page_bits: int = 0  # a page of host memory has 2**page_bits elements
     checked: bool = False
     bound: Bound = field(init=False)
     sorter: Sorter = field(init=False)

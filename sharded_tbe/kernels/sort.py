@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 _SEEN_BEFORE_CAPTURE = 3
-_MOST_SIZES = 6
+_MOST_SIZES, _IDLE_SORTS = 4, 256  # One more replaces a size that has been idle so long.
 _SIZES = range(1 << 10, 1 << 22)  # above, the host is not what counts
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class _Graph(NamedTuple):
         return self.result
 
 
-@dataclass
+@dataclass(eq=False)
 class _Size:
     serves: int  # the stream
     counts: range
@@ -39,6 +39,7 @@ class _Size:
     stream: Any  # on which its graphs are captured
     sort: _Graph
     then: _Graph | None = None
+    used: int = 0  # the last sort that it served
 
 
 class Sorter:
@@ -50,10 +51,13 @@ class Sorter:
         self.sizes: list[_Size] = []
         self.seen: Counter[tuple[int, int]] = Counter()  # by stream and rounded size
         self.lent: _Size | None = None
+        self.sorts = 0
 
     def buffer(self, count: int) -> torch.Tensor:
         """Room for at least `count` keys. Fill all of it, the rest with the largest key."""
-        self.lent = self._size_for(count) if self.captures and count in _SIZES else None
+        self.lent = None
+        if self.captures and count in _SIZES:
+            self.lent = self.size_for(torch._C._cuda_getCurrentRawStream(self.device.index), count)
         if self.lent is None:
             return torch.empty(count, dtype=self.dtype, device=self.device)
         return self.lent.keys
@@ -76,23 +80,29 @@ class Sorter:
             size.then = _capture(partial(work, size.sort.result[0]), size.stream, pool)
         return size.then.replay()  # type: ignore[no-any-return]
 
-    def _size_for(self, count: int) -> _Size | None:
-        serves = torch._C._cuda_getCurrentRawStream(self.device.index)
+    def size_for(self, serves: int, count: int) -> _Size | None:
+        """A larger size replaces those that it can serve, so counts that vary end up with one."""
+        self.sorts += 1
         for size in self.sizes:
             if size.serves == serves and count in size.counts:
+                size.used = self.sorts
                 return size
-        if len(self.sizes) == _MOST_SIZES:
-            return None
         dropped = count.bit_length() - 5
         self.seen[name := (serves, count >> dropped << dropped)] += 1
         if self.seen[name] <= _SEEN_BEFORE_CAPTURE:
             return None
-        self.sizes.append(self._new_size(serves, count))
-        return self.sizes[-1]
+        counts = range(count * 3 // 4, count + count // 32)
+        kept = [s for s in self.sizes if s.serves != serves or s.counts[-1] not in counts]
+        if len(kept) == _MOST_SIZES:
+            kept = [s for s in kept if self.sorts - s.used < _IDLE_SORTS]
+        if len(kept) == _MOST_SIZES:
+            return None
+        size = self.new_size(serves, counts)
+        self.sizes, size.used = [*kept, size], self.sorts
+        return size
 
     @torch.inference_mode(False)
-    def _new_size(self, serves: int, count: int) -> _Size:
-        counts = range(count - count // 8, count + count // 32)
+    def new_size(self, serves: int, counts: range) -> _Size:
         keys = torch.empty(counts.stop, dtype=self.dtype, device=self.device)
         stream = torch.cuda.current_stream()
         if stream == torch.cuda.default_stream():  # which cannot be captured

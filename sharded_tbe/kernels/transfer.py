@@ -64,8 +64,9 @@ def transfer_triton(rows: Store, job: Transfer) -> None:
     width = 1 << (rows.slot_dim - 1).bit_length()
     keys = job.into if job.out is None else job.out
     assert keys is not None
-    # Unaligned rows need an address for every element.
-    block, size = tiles(width).copied >> (rows.layout.vector == 1), keys.numel()
+    # Unaligned rows, and those with state, need more registers for their addresses.
+    crowded = (rows.layout.vector == 1) + (len(rows.states) > len(rows.per_row))
+    block, size = tiles(width).copied >> crowded, keys.numel()
     # Late rows are rare and hold the model up, so many programs look for them.
     _transfer(
         shared_grid(size, block, 128 if job.publish else COPY_PROGRAMS), rows.bound, *job[:4],

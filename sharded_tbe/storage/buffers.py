@@ -13,6 +13,7 @@ import torch
 from sharded_tbe.kernels.layout import DEVICE, HOST, Layout, Place
 from sharded_tbe.kernels.policy import COLUMNS, Slots
 from sharded_tbe.kernels.rows import Plane, Store
+from sharded_tbe.kernels.tiles import PAGE_BYTES
 from sharded_tbe.storage.host import HostMemory, physical_memory
 from sharded_tbe.tables import Cache, Table
 
@@ -62,12 +63,15 @@ class Storage:
         served = [tables[p.number] for p in layout.places if p.entry >= 0 and p.rows]
         self.slot_dim = max((table.dim for table in served), default=0)
         slot_bytes = self.slot_dim * (dtype.itemsize + state_bytes) + layout.key_dtype.itemsize + 7
-        slots = cache._slots(served, slot_bytes, 4) if served else 0
+        self.page_bits = (PAGE_BYTES // (4 if state_bytes else dtype.itemsize)).bit_length() - 1
+        self.pages = (layout.elements[HOST] >> self.page_bits) + 1 if served else 0
+        index_bytes = 4 * (layout.cached_rows + self.pages)
+        slots = cache._slots(served, slot_bytes, index_bytes) if served else 0
         tiers = [
             layout.elements[tier] * dtype.itemsize + layout.trained_elements[tier] * state_bytes
             for tier in (DEVICE, HOST)
         ]
-        cache_bytes = slots * slot_bytes + 4 * layout.cached_rows
+        cache_bytes = slots * slot_bytes + index_bytes
         on_device = tiers[DEVICE] + 4 * len(per_row) * layout.trained_rows + cache_bytes
         self.memory = Memory(on_device, tiers[HOST], cache_bytes, slots)
         in_ram = {"cpu": on_device, "cuda": tiers[HOST]}.get(device.type, 0)
@@ -121,11 +125,13 @@ class Storage:
             return rows, None
         rows.index = zeros(layout.cached_rows, torch.int32).fill_(-1)
         rows.dirty, rows.slot_dim = zeros(slots, torch.int8), self.slot_dim
+        rows.page_bits = self.page_bits
         return rows, Slots(
             keys=zeros(slots, layout.key_dtype).fill_(layout.no_key),
             scores=zeros(slots, torch.int16),
             pins=zeros(slots, torch.int32),
             counters=zeros(len(layout.places) * COLUMNS.value, torch.int64).view(-1, COLUMNS.value),
+            pages=zeros(self.pages, torch.int32),
         )
 
     def place(self, number: int) -> Place:

@@ -6,20 +6,18 @@ import torch
 
 from sharded_tbe.kernels import Kernels
 from sharded_tbe.kernels.assign import Match
-from sharded_tbe.kernels.layout import HOST
 from sharded_tbe.kernels.policy import MOST_USES, Slots, Turn, entries_of
 from sharded_tbe.kernels.rows import PENDING, Store
-from sharded_tbe.kernels.tiles import PAGE_BYTES
 from sharded_tbe.kernels.transfer import Transfer
 from sharded_tbe.tables import Policy
 
 # Use counts halve once the module has seen this many ids a slot, and this many batches. A row's
 # count then spans a few turnovers of the cache, whatever its size.
 _IDS_PER_HALVING, _BATCHES_PER_HALVING = 64, 8
-# Writing a row back is nearly free when a miss is read from its page, so LFU keeps a dirty row
-# until then, unless it has this many uses fewer than another. With few slots for each page that
-# wait would crowd better rows out, so it is at most one use for each.
-_MOST_PATIENCE = 8
+# Writing a row back is nearly free when a miss is read from its page, so LFU credits a dirty row
+# with a few uses until then. Waiting rows crowd others out, so a cache with few slots for each page
+# gives fewer, and the credit ends after a number of misses that is a share of the slots.
+_MOST_PATIENCE, _WAITING_SHARE = 8, 1 / 3
 
 
 class Admission(NamedTuple):
@@ -33,16 +31,20 @@ class RowCache:
     def __init__(self, rows: Store, slots: Slots, policy: Policy, kernels: Kernels) -> None:
         self.rows, self.slots, self.kernels = rows, slots, kernels
         self.lru = int(policy == "lru")
-        widest = 4 if rows.states.keys() - rows.per_row else rows.weights[HOST].itemsize
-        page = PAGE_BYTES // widest
-        patience = min(len(slots.keys) * page // max(rows.layout.elements[HOST], 1), _MOST_PATIENCE)
+        size = len(slots.keys)
+        patience = 0 if self.lru else min(size // len(slots.pages), _MOST_PATIENCE)
         self._bits = slots.counters.new_zeros(1)  # on the device, where a CUDA graph can read them
-        bits = self._bits.view(torch.int32)
-        self.turn = Turn(bits, self.lru, page.bit_length() - 1, 0 if self.lru else patience)
+        self.turn = Turn(
+            self._bits.view(torch.int32),
+            self.lru,
+            rows.page_bits,
+            patience,
+            int(size * _WAITING_SHARE),
+        )
         self.calls = 0
         self.stale = False  # host memory is whole, and may have been written behind the slots
         # The first batch halves counts that are all 0, so that no later one waits to compile that.
-        self._ids, self._batches = _IDS_PER_HALVING * len(slots.keys), _BATCHES_PER_HALVING
+        self._ids, self._batches = _IDS_PER_HALVING * size, _BATCHES_PER_HALVING
 
     def admit(self, keys: torch.Tensor, pin: int, live: int) -> Admission | None:
         """Pin the rows of sorted `keys`, and find slots for as many of the misses as possible."""
@@ -61,7 +63,7 @@ class RowCache:
     def _match(self, keys: torch.Tensor) -> Match:
         rows, slots, kernels = self.rows, self.slots, self.kernels
         claims = kernels.touch(rows, slots, keys, self.turn)
-        victims = kernels.survey(rows, slots, claims.pages, self.turn)
+        victims = kernels.survey(rows, slots, claims.clock, self.turn)
         pairs = kernels.pair(claims.ranks, victims, rows.checked)
         return Match(pairs, kernels.order(rows, slots, pairs), claims.stranded)
 

@@ -53,7 +53,8 @@ def test_predicted_memory_is_the_modules(shapes, optimizer, dtype):
     memory = module_of(plan, optimizer(), device="meta", weights_dtype=dtype).memory()
     [rank] = plan.ranks
     assert rank.cache_slots == memory.cache_slots
-    assert rank.cache_bytes == memory.cache_bytes + memory.cache_slots  # and a step's ranking
+    # A step ranks each slot, and the planner rounds each table up to whole pages.
+    assert 0 <= rank.cache_bytes - memory.cache_bytes - memory.cache_slots <= 4 * len(tables)
     # The module may pad a table to an aligned address.
     held = rank.hbm_bytes - rank.batch_bytes - rank.cache_slots
     assert held == pytest.approx(memory.device_bytes, abs=256 * len(tables))

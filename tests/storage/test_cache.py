@@ -101,12 +101,20 @@ def test_only_lfu_keeps_hot_rows_through_a_scan(device, policy, misses):
 @pytest.mark.parametrize("learn, uses, evicted", [(True, 3, 1), (True, 11, 0), (False, 3, 0)])
 def test_lfu_prefers_to_write_back_into_a_page_that_it_reads(device, learn, uses, evicted):
     """A page holds 1,024 of these rows. Page 0's are used once, and page 1's more often."""
-    tbe = cached(device, 16)
+    tbe = cached(device, 64, rows=3000)
     pages = range(8), range(1024, 1032)
-    for ids in [pages[0], *[pages[1]] * uses]:
+    for ids in [*[range(2048, 2096)] * 20, pages[0], *[pages[1]] * uses]:
         use(tbe, ids, learn)
     assert use(tbe, range(1500, 1508), learn).evictions == 8
     assert use(tbe, pages[1 - evicted], learn).unique_misses == 0
+
+
+def test_rows_do_not_wait_for_ever_for_a_miss_in_their_page(device):
+    """After a scan of page 0, page 1's rows take turns, and each is used less than the credit."""
+    tbe = cached(device, 64)
+    use(tbe, range(64))
+    misses = [use(tbe, range(first, first + 8)).unique_misses for first in [1024, 1032, 1040] * 4]
+    assert misses[-6:] == [0] * 6
 
 
 def test_lfu_follows_drift(device):
