@@ -27,7 +27,7 @@ from tests.support import (
 
 ROWS = (23, 40, 3)
 SMALL = Cache(rows=8, staging_rows=4)
-ROOMY = Cache(rows=34)
+ROOMY = Cache(rows=24)  # in wide tables, enough for LFU to steer its victims
 
 
 def waves(weights):
@@ -76,7 +76,7 @@ SCENARIOS = {
     "lfu": scenario(random_batches(5)),
     "lru": scenario(random_batches(5), "cached", ADAM, cache=Cache(rows=14, policy="lru")),
     "counts decay": scenario(random_batches(8, size=3), "cached", cache=Cache(rows=1)),
-    "many pages": scenario(random_batches(6, size=2), "cached", dims=(4096,) * 3, cache=ROOMY),
+    "many pages": scenario(random_batches(8, size=2), "cached", dims=(1024,) * 3, cache=ROOMY),
     "warmed": scenario(random_batches(2), warm={"t0": torch.arange(23).flip(0)}),
     "uvm in place": scenario(random_batches(2), "uvm", ADAM, cache=Cache(staging_rows=0)),
     "mean, int32": scenario(NARROW, pooling="mean"),
