@@ -26,7 +26,7 @@ GRAPH_BYTES = 32  # for each id on CUDA, where graphs keep the memory of matchin
 IDS_PER_PARTIAL_SUM = 64
 # Resident rows for each page of host memory from which LFU finds some, and then all, of its
 # victims in the pages of its misses.
-VICTIMS_TO_CHOOSE_FROM = 2, 6
+VICTIMS_TO_CHOOSE_FROM = 2, 9
 
 FRACTIONS: Array = np.concatenate([2.0 ** np.arange(-18, -8, 2), 2.0 ** np.arange(-8, 0.1, 0.5)])
 

@@ -32,11 +32,14 @@ def spread(rates: Array, rows: Array) -> Array:
     return np.add(np.bincount(low, rows - upper, size), np.bincount(low + 1, upper, size))
 
 
-def zipf(rows: float, skew: float) -> tuple[Array, Array]:
-    """Groups of rows under Zipf's law: each row's share of the lookups, and the group's size."""
+def zipf(rows: float, skew: float, shift: float = 0) -> tuple[Array, Array]:
+    """Groups of rows under Zipf's law: each row's share of the lookups, and the group's size.
+
+    `shift` is added to the ranks, which flattens the head.
+    """
     edges = np.minimum(np.concatenate([np.arange(16.0), 16 * 1.1 ** np.arange(263)]), rows)
     sizes = np.diff(edges)
-    weights = (edges[:-1] + (sizes + 1) / 2) ** -skew
+    weights = (edges[:-1] + (sizes + 1) / 2 + shift) ** -skew
     return weights[sizes > 0] / (weights @ sizes), sizes[sizes > 0]
 
 

@@ -16,6 +16,7 @@ from planners.spec import Spec, check_names
 
 # Rows are binned by their uses in the sample: 1, 2, ... 8, then half doublings.
 _BINS = np.concatenate([np.arange(1.0, 8), np.round(2.0 ** np.arange(3, 40, 0.5))])
+_PULL_TO_ZIPF = np.array([1, 2, 0.25, 1])  # on each parameter of the fitted law but its skew
 
 
 class TableProfile(Spec):
@@ -152,28 +153,30 @@ def _infer(seen: NDArray[np.int64], rows: float, examples: int, uses: float) -> 
     """Rows at each rate, from the number `seen` in each bin of uses.
 
     A sample says little of rows too rare to turn up. They follow the power law that best fits
-    the rest, over all of the table's rows unless the counts say that fewer are in use. Rounds of
-    expectation maximization then bend that law to the counts, which sets the unseen rows' total
-    use by the rows seen once, as the Good-Turing estimate does.
+    the rest, over all of the table's rows unless the counts say that fewer are in use. Real ids
+    have a flatter head than that, and hashing spreads the rarest evenly, so the law may have a
+    shift and a floor. Rounds of expectation maximization then bend it to the counts, which sets
+    the unseen rows' total use by the rows seen once, as the Good-Turing estimate does.
     """
     rows = max(rows, float(seen.sum()))
     reach = gammainc(_BINS[:, None], RATES * examples)
     chance = reach - np.vstack([reach[1:], np.zeros_like(reach[0])])
 
-    def law(skew: float, log_scale: float, log_unused: float) -> Array:
-        shares, sizes = zipf(max(rows / np.exp(log_unused), 1), skew)
-        return spread(shares * np.exp(log_scale) * uses / examples, sizes)
+    def law(skew: float, scale: float, unused: float, shift: float, floor: float) -> Array:
+        """The three in the middle are logarithms."""
+        used = max(rows / np.exp(unused), 1)
+        shares, sizes = zipf(used, skew, np.expm1(shift))
+        shares = shares * (1 - floor) + floor / used
+        return spread(shares * np.exp(scale) * uses / examples, sizes)
 
     def errors(x: Array) -> Array:
-        return np.append(2 * (np.sqrt(np.abs(chance @ law(*x))) - np.sqrt(seen)), [x[1], 2 * x[2]])
+        misfit = 2 * (np.sqrt(np.abs(chance @ law(*x))) - np.sqrt(seen))
+        return np.append(misfit, x[1:] * _PULL_TO_ZIPF)
 
-    bounds = ([0, -8, 0], [5, 8, np.log(rows / seen.sum()) + 1e-3])
-    fits = [
-        least_squares(
-            errors, [skew, 0, unused * bounds[1][2]], bounds=bounds, ftol=1e-3, max_nfev=25
-        )
-        for skew, unused in ((1, 0.01), (0.1, 0.01), (0.5, 0.9))
-    ]
+    most_unused = np.log(rows / seen.sum()) + 1e-3
+    bounds = [0, -8, 0, 0, 0], [5, 8, most_unused, np.log1p(seen.sum()), 1]
+    starts = [[s, 0, u * most_unused, 0.5, 0.01] for s, u in ((1, 0.01), (0.1, 0.01), (0.5, 0.9))]
+    fits = [least_squares(errors, x, bounds=bounds, ftol=1e-3, max_nfev=25) for x in starts]
     popularity = law(*min(fits, key=lambda fit: fit.cost).x)
     popularity += 1e-3 * (chance.T @ seen) * (RATES * examples >= 1)  # lets any seen count grow
     for _ in range(40):

@@ -69,11 +69,11 @@ def test_a_module_past_two_billion_rows_has_wider_slots():
     assert plan.ranks[0].cache_bytes == memory.cache_bytes + memory.cache_slots
 
 
-def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", seen=None):
+def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", seen=None, dim=16):
     """Misses a batch over `later`: as planned from `sample`, and as the cache counts them."""
     profile = Profile.from_batches(rows, ((batch_size, batch) for batch in sample))
     plan = make_plan(
-        [TableSpec(name=name, rows=count, dim=1) for name, count in rows.items()],
+        [TableSpec(name=name, rows=count, dim=dim) for name, count in rows.items()],
         ROOMY,
         Training(batch_size=batch_size, cache_policy=policy, examples=seen),
         profile=profile,
@@ -92,8 +92,7 @@ def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", s
             module.reset_cache_stats()
         module.prefetch(*batch)
         if waiting:
-            with torch.no_grad():
-                module(*waiting)
+            module(*waiting).sum().backward()
         waiting = batch
     return plan.ranks[0].misses, module.cache_stats().unique_misses / len(later)
 
@@ -142,11 +141,11 @@ def criteo_batches(shared_data, batch_size):
     return rows, [dict(zip(rows, b.indices.view(26, -1).numpy(), strict=True)) for b in whole]
 
 
-@pytest.mark.parametrize("fraction", [0.02])
+@pytest.mark.parametrize("fraction", [0.02, 0.2])
 def test_predicted_misses_on_criteo(shared_data, fraction):
     rows, batches = criteo_batches(shared_data, 1024)
     seen = 1024 * (len(batches) - 8)  # the file is too short to warm the larger caches fully
     predicted, counted = misses_of(
-        rows, 1024, batches[:12], batches[:-16], batches[-16:], fraction, seen=seen
+        rows, 1024, batches[:8], batches[:-16], batches[-16:], fraction, seen=seen
     )
     assert predicted == pytest.approx(counted, rel=0.1)

@@ -32,7 +32,7 @@ def test_lookups_take_the_measured_device_time(name, ms):
 
 @pytest.mark.parametrize(
     ("fraction", "misses", "ms"),
-    [(0.0134, 256_000, 6.77), (0.0428, 153_000, 3.5), (0.094, 104_000, 2.73)],
+    [(0.0134, 257_000, 6.62), (0.0428, 150_000, 4.0), (0.094, 103_000, 2.76)],
 )
 def test_transfers_take_the_measured_time(fraction, misses, ms):
     predicted = rank("dcn", fraction)
