@@ -65,9 +65,13 @@ def entries_of(rows: Store, keys: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 def _pages_of(rows: Store, keys: torch.Tensor) -> torch.Tensor:
-    places = rows.bound.value[0][entries_of(rows, keys)[0]].T
-    first = places[OFFSET.value] + (keys - places[KEY.value]) * places[DIM.value]
-    return first >> rows.page_bits
+    """Each key's page, which is arbitrary for `no_key`. This runs over all slots at each step."""
+    firsts, dims, offsets = rows.bound.value[0].T[[KEY.value, DIM.value, OFFSET.value]]
+    tables = torch.bucketize(keys, firsts[1:].to(keys.dtype), right=True, out_int32=True)
+    elements = (offsets - firsts * dims).index_select(0, tables)
+    return elements.addcmul_(keys, dims.index_select(0, tables)).bitwise_right_shift_(
+        rows.page_bits
+    )
 
 
 def _clock(slots: Slots) -> torch.Tensor:
@@ -116,10 +120,10 @@ def survey_torch(rows: Store, slots: Slots, clock: torch.Tensor, turn: Turn) -> 
     else:
         ranks = slots.scores + 1
     if turn.patience:
-        dirty = rows.dirty.nonzero()[:, 0]
-        waited = clock - slots.pages[_pages_of(rows, slots.keys[dirty])]
-        waiting = dirty[(waited > 0) & (waited <= turn.wait)]
-        ranks[waiting] = (ranks[waiting] + turn.patience).clamp(max=NEVER.value - 1)
+        waited = clock - slots.pages
+        credits = ((waited > 0) & (waited <= turn.wait)).to(torch.int8) * turn.patience
+        pages = _pages_of(rows, slots.keys).clamp_(0, len(credits) - 1)
+        ranks.addcmul_(credits.index_select(0, pages), rows.dirty).clamp_(max=NEVER.value - 1)
     ranks = ranks.to(torch.int8).masked_fill_(slots.keys == rows.layout.no_key, 0)
     return ranks.masked_fill_(slots.pins != 0, NEVER.value)
 
