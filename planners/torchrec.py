@@ -29,7 +29,6 @@ from planners.torchrec_tables import (
     configs_of,
     constraint_of,
     find_tables,
-    fused_params_of,
     states_of,
 )
 
@@ -94,6 +93,7 @@ class ShardingPlanner:
             rows, dim = table.weight.shape
             row_states, element_states = states_of(table)
             data_type = getattr(getattr(table.config, "data_type", None), "name", "FP32")
+            pooling = getattr(table.config, "pooling", "")
             specs.append(
                 TableSpec(
                     name=key,
@@ -107,20 +107,13 @@ class ShardingPlanner:
                     row_states=row_states,
                     element_states=element_states,
                     frozen=not table.weight.requires_grad,
-                    group=repr(
-                        (
-                            table.path,
-                            getattr(table.config, "pooling", ""),
-                            data_type,
-                            fused_params_of(table),
-                        )
-                    ),
+                    group=repr((table.path, pooling, data_type, table.fused_params)),
                 )
             )
             pins[key] = constraint_of(table, given, hardware.device)
             algorithm = getattr(getattr(given, "cache_params", None), "algorithm", None)
             policies.add(
-                getattr(algorithm or fused_params_of(table).get("cache_algorithm"), "name", None)
+                getattr(algorithm or table.fused_params.get("cache_algorithm"), "name", None)
             )
         sharded = {id(table.weight) for table in found.values()}
         dense = sum(p.nbytes for p in module.parameters() if id(p) not in sharded) * _DENSE_COPIES

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -50,6 +51,17 @@ class Found:
     pooled: bool
     sharder: Any
 
+    @cached_property
+    def fused_params(self) -> dict[str, Any]:
+        """The table's `fused_params`, with what `apply_optimizer_in_backward` adds to them."""
+        sharder = self.sharder
+        sharder = getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
+        params = dict(getattr(sharder, "fused_params", None) or {})
+        for optimizer in getattr(self.weight, "_optimizer_classes", ())[:1]:
+            params |= self.weight._optimizer_kwargs[0]  # type: ignore[attr-defined]
+            params["optimizer"] = optimizer_type_to_emb_opt_type(optimizer)
+        return params
+
 
 def find_tables(module: nn.Module, sharders: Sequence[Any] | None) -> dict[str, Found]:
     """The model's tables by name, or by `path.name` where several have one name."""
@@ -84,19 +96,8 @@ def configs_of(module: nn.Module) -> dict[str, Any]:
     return {config.name: config for config in configs}
 
 
-def fused_params_of(table: Found) -> dict[str, Any]:
-    """The table's `fused_params`, with what `apply_optimizer_in_backward` adds to them."""
-    sharder = table.sharder
-    sharder = getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
-    params = dict(getattr(sharder, "fused_params", None) or {})
-    for optimizer in getattr(table.weight, "_optimizer_classes", ())[:1]:
-        params |= table.weight._optimizer_kwargs[0]  # type: ignore[attr-defined]
-        params["optimizer"] = optimizer_type_to_emb_opt_type(optimizer)
-    return params
-
-
 def states_of(table: Found) -> tuple[int, int]:
-    params = fused_params_of(table)
+    params = table.fused_params
     optimizer = params.get("optimizer", "EXACT_SGD")
     if hasattr(optimizer, "state"):  # one of sharded_tbe.optim
         kinds = list(optimizer.state.values())

@@ -69,11 +69,11 @@ def test_a_module_past_two_billion_rows_has_wider_slots():
     assert plan.ranks[0].cache_bytes == memory.cache_bytes + memory.cache_slots
 
 
-def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", seen=None, dim=16):
+def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", seen=None):
     """Misses a batch over `later`: as planned from `sample`, and as the cache counts them."""
     profile = Profile.from_batches(rows, ((batch_size, batch) for batch in sample))
     plan = make_plan(
-        [TableSpec(name=name, rows=count, dim=dim) for name, count in rows.items()],
+        [TableSpec(name=name, rows=count, dim=16) for name, count in rows.items()],
         ROOMY,
         Training(batch_size=batch_size, cache_policy=policy, examples=seen),
         profile=profile,
