@@ -6,15 +6,17 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from sharded_tbe.bench import figure, plan_commands, readers, serving
-from sharded_tbe.bench.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
+from sharded_tbe.bench import readers, serving
+from sharded_tbe.bench.harness.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
+from sharded_tbe.bench.planner import commands as planner
+from sharded_tbe.bench.tables import figure
 from sharded_tbe.tables import Policy, Pooling
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("figure")(figure.main)
-app.command("calibrate")(plan_commands.calibrate)
-app.command("planner")(plan_commands.planner)
-app.command("plans")(plan_commands.plans)
+app.command("calibrate")(planner.calibrate)
+app.command("planner")(planner.planner)
+app.command("plans")(planner.plans)
 app.command("readers")(readers.main)
 app.command("serving")(serving.main)
 
@@ -74,8 +76,8 @@ def main(
     """Time our tables beside FBGEMM's, and check that the two agree."""
     if context.invoked_subcommand:
         return
-    from sharded_tbe.bench.run import run
-    from sharded_tbe.bench.timing import Settings
+    from sharded_tbe.bench.harness.timing import Timing
+    from sharded_tbe.bench.tables.run import run
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
@@ -97,7 +99,7 @@ def main(
         )
         for chosen in select([*(SUITE if suite else ()), *(workload or ())] or ["dcn"])
     ]
-    settings = Settings(
+    timing = Timing(
         device=torch.device("cuda:0" if device == "cuda" else "cpu"),
         rounds=rounds,
         steps=steps or defaults["steps"],
@@ -105,5 +107,5 @@ def main(
         one_thread=one_thread,
         profile=profile,
     )
-    if any(result.error for result in run(workloads, settings, json).results):
+    if any(result.error for result in run(workloads, timing, json).results):
         raise typer.Exit(1)

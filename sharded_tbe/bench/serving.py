@@ -16,10 +16,11 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from sharded_tbe.bench import timing
-from sharded_tbe.bench.batches import Batch, draw
-from sharded_tbe.bench.results import describe_machine
-from sharded_tbe.bench.workloads import Workload, workload
+from sharded_tbe.bench.harness.batches import Inputs, draw
+from sharded_tbe.bench.harness.memory import Meter, release
+from sharded_tbe.bench.harness.timing import alternate
+from sharded_tbe.bench.harness.workloads import Workload, workload
+from sharded_tbe.bench.tables.results import describe_machine
 from sharded_tbe.extras import require_torchrec
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot
@@ -62,7 +63,7 @@ def main(
         results = []
         for placement in PLACEMENTS if cuda else PLACEMENTS[:1]:
             results.append(_measure(export, load, placement, warmup, turns, exact))
-            timing.release()
+            release()
 
     settings = {"precision": precision, "batch_size": batch_size, "dim": dim, "max_rows": max_rows}
     _show(results, settings, "RAM" if not cuda else None)
@@ -73,7 +74,7 @@ def main(
 
 
 def _export(
-    path: Path, load: Workload, precision: Precision, batch: Batch
+    path: Path, load: Workload, precision: Precision, batch: Inputs
 ) -> tuple[Snapshot, Tensor]:
     """Export random tables, and pool `batch` in their unquantized rows."""
     device = batch.indices.device
@@ -115,8 +116,8 @@ def _measure(
     export: Snapshot,
     load: Workload,
     placement: Placement,
-    warmup: Sequence[Batch],
-    turns: Sequence[Sequence[Batch]],
+    warmup: Sequence[Inputs],
+    turns: Sequence[Sequence[Inputs]],
     exact: Tensor,
 ) -> dict[str, Any]:
     device, last = exact.device, turns[-1][-1]
@@ -125,18 +126,18 @@ def _measure(
     ours = Lookup(export.path, device, placements, cache_fraction=load.cache_fraction)
     theirs = _bare(export, placements, load.cache_fraction, device)
     sides = [
-        SimpleNamespace(name=name, module=module, device=device, meter=timing.Meter(device))
+        SimpleNamespace(name=name, module=module, device=device, meter=Meter(device))
         for name, module in (("ours", ours), ("fbgemm", theirs))
     ]
 
-    def serve(side: Any, batches: Sequence[Batch]) -> None:
+    def serve(side: Any, batches: Sequence[Inputs]) -> None:
         for batch in batches:
             side.module(batch.indices, batch.offsets)
 
     for side in sides:
         serve(side, warmup)
     ours.reset_cache_stats()
-    times = timing.alternate(sides, turns, serve)
+    times = alternate(sides, turns, serve)
     stats = ours.cache_stats()
 
     output = ours(last.indices, last.offsets)

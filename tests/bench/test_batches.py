@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.bench.batches import draw, output_gradient
-from sharded_tbe.bench.measure import traffic
-from sharded_tbe.bench.workloads import Feature, Workload, workload
+from sharded_tbe.bench.harness.batches import draw, output_gradient
+from sharded_tbe.bench.harness.workloads import Feature, Workload, workload
+from sharded_tbe.bench.tables.measure import traffic
+from sharded_tbe.bench.tables.sides import Ours
 
 CPU = torch.device("cpu")
 ONE_TABLE = Workload(features=(Feature(10**7, 8, 10, large=True),), batch_size=2000)
@@ -78,6 +79,18 @@ def test_forced_misses_are_the_share_of_rows_never_seen(misses):
         shares.append(len(rows - seen) / len(rows))
         seen |= rows
     assert shares == pytest.approx([1, 1, 1, *[misses / 256] * 3], abs=0.003)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("warmup", [2, 3, 4])
+def test_no_row_misses_after_a_short_warm_up_of_a_cache_that_barely_holds_two_batches(warmup, seed):
+    chosen = workload("dcn-miss-0").adjusted(max_rows=3000, batch_size=8, warmup=warmup)
+    side, batches = Ours(chosen, CPU), list(islice(draw(chosen, CPU, seed), warmup + 2))
+    gradient = output_gradient(chosen, batches[0])
+    side.train(batches[:warmup], gradient)
+    side.module.reset_cache_stats()
+    side.train(batches[warmup:], gradient)
+    assert side.module.cache_stats().unique_misses == 0
 
 
 def test_forced_misses_use_up_the_large_tables_at_one_pace():

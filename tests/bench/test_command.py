@@ -4,10 +4,10 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from sharded_tbe.bench import sides
 from sharded_tbe.bench.command import app
-from sharded_tbe.bench.results import Report, Result
-from sharded_tbe.bench.workloads import workload
+from sharded_tbe.bench.harness.workloads import workload
+from sharded_tbe.bench.tables import sides
+from sharded_tbe.bench.tables.results import Report, Result
 
 SMALL = ["--max-rows=3000", "--batch-size=8", "--rounds=2", "--steps=2", "--warmup=2"]
 
@@ -27,6 +27,11 @@ def bench(tmp_path):
 @pytest.fixture
 def fbgemm():
     pytest.importorskip("torchrec")
+
+
+def assert_counts_the_fastest_mode(figures):
+    assert list(figures.modes_ms) == ["pipeline", "lru", "lfu"]
+    assert figures.modes_ms[figures.settings["cache"]] == min(figures.modes_ms.values())
 
 
 def test_the_sides_agree_in_hbm(bench, fbgemm):
@@ -53,7 +58,8 @@ def test_the_sides_agree_on_host_tables_when_fbgemm_is_reused(bench, fbgemm, dev
     assert no_misses["ours"].cache_per_step["unique_misses"] == 0
     if device == "cuda":
         for pair in (small, drift):
-            assert 0.74 < pair["ours"].cache_bytes / pair["fbgemm"].cache_bytes < 1
+            assert_counts_the_fastest_mode(pair["fbgemm"])
+            assert pair["ours"].cache_bytes < pair["fbgemm"].cache_bytes
             assert all(side.peak_hbm_bytes > side.cache_bytes for side in pair.values())
 
 
@@ -108,10 +114,26 @@ def test_alone_with_a_profile_as_json_on_standard_output():
     assert result["sides"]["ours"]["kernels"][0]["name"] in done.stderr
 
 
-def test_a_whole_model_agrees_with_stock_torchrec(bench, fbgemm):
-    done, results = bench("-w", "models", "--dim=8")
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", sides.CACHE_MODES, ids=lambda mode: mode.name)
+def test_each_of_fbgemms_cache_modes_has_its_size_and_agrees(bench, fbgemm, monkeypatch, mode):
+    monkeypatch.setattr("sharded_tbe.bench.tables.fbgemm.CACHE_MODES", [mode])
+    done, results = bench("-w", "dcn-cache-20%,dcn-cached", device="cuda")
     assert done.exit_code == 0, done.output
-    assert all(r.differences["predictions"] < 1e-3 for r in results.values())
+    for result in results.values():
+        slots, rows = sides.cache_sets(result.workload) * 32, 6 * 3000
+        bookkeeping = {"pipeline": 20 * slots, "lru": 16 * slots, "lfu": 8 * (slots + rows + 1)}
+        expected = 512 * slots + 4 * rows + bookkeeping[mode.name]
+        assert result.sides["fbgemm"].cache_bytes == expected
+
+
+def test_a_whole_model_agrees_with_stock_torchrec(bench, fbgemm, device):
+    done, results = bench("-w", "models", "--dim=8", device=device)
+    assert done.exit_code == 0, done.output
+    if device == "cuda":
+        assert_counts_the_fastest_mode(results["dlrm-cached"].sides["fbgemm"])
+    else:
+        assert all(r.differences["predictions"] < 1e-3 for r in results.values())
     assert results["dlrm-cached"].sides["ours"].cache_per_step["unique_ids"] > 0
     assert "A whole step behind the cache" in done.stdout
 

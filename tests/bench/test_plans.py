@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from planners import Costs, Hardware
 from planners.hardware import CPU_COSTS
 from sharded_tbe.bench.command import app
-from sharded_tbe.bench.plan_calibrate import RIGS, Probe, fit, probe_plans
+from sharded_tbe.bench.planner.calibrate import RIGS, Probe, fit, probe_plans
 
 
 def bench(*arguments):

@@ -1,6 +1,6 @@
 import pytest
 
-from sharded_tbe.bench.workloads import GROUPS, WORKLOADS, select, workload
+from sharded_tbe.bench.harness.workloads import GROUPS, WORKLOADS, select, workload
 
 
 def test_every_named_workload_is_valid_and_in_one_group():

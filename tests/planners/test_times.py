@@ -3,8 +3,8 @@
 import pytest
 
 from planners import Constraint, Costs, Hardware, TableSpec, Training, make_plan
-from sharded_tbe.bench.plan_trial import table_specs
-from sharded_tbe.bench.workloads import workload
+from sharded_tbe.bench.harness.workloads import workload
+from sharded_tbe.bench.planner.trial import table_specs
 
 ROOMY = Hardware(hbm="1TiB", host="1TiB")
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from sharded_tbe.bench import display
-from sharded_tbe.bench.measure import Bench
-from sharded_tbe.bench.results import Report, Result, describe_machine
-from sharded_tbe.bench.timing import Settings
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.timing import Timing
+from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.tables import display
+from sharded_tbe.bench.tables.measure import Bench
+from sharded_tbe.bench.tables.results import Report, Result, describe_machine
 from sharded_tbe.extras import require_torchrec
 
 STDOUT = Path("-")
@@ -22,16 +22,16 @@ def _console(stderr: bool) -> Console:
     return Console(stderr=stderr, width=200, markup=False, highlight=False, emoji=False)
 
 
-def run(workloads: Sequence[Workload], settings: Settings, json: Path | None = None) -> Report:
+def run(workloads: Sequence[Workload], timing: Timing, json: Path | None = None) -> Report:
     """Measure each workload. One that fails gets an `error`, and the rest still run."""
     for workload in workloads:
         workload.validate()
     if any(workload.model for workload in workloads):
         require_torchrec("Timing a whole model")
-    elif not settings.alone:
+    elif not timing.alone:
         require_torchrec("Comparing with FBGEMM (--alone times our side only)")
-    torch.zeros(1, device=settings.device)  # neither side's build pays for starting CUDA
-    report, bench = Report(machine=describe_machine(settings.device)), Bench(settings)
+    torch.zeros(1, device=timing.device)  # neither side's build pays for starting CUDA
+    report, bench = Report(machine=describe_machine(timing.device)), Bench(timing)
     progress = _console(stderr=True)
 
     def save() -> None:
@@ -42,7 +42,7 @@ def run(workloads: Sequence[Workload], settings: Settings, json: Path | None = N
     save()
     for workload in workloads:
         try:
-            with torch.autograd.set_multithreading_enabled(not settings.one_thread):
+            with torch.autograd.set_multithreading_enabled(not timing.one_thread):
                 result = bench.measure(workload)
         except Exception as error:
             if not isinstance(error, ValueError | OSError | MemoryError | torch.OutOfMemoryError):

@@ -9,9 +9,9 @@ from scipy.optimize import least_squares
 
 from planners import Constraint, Costs, Hardware, Plan, Training, make_plan
 from planners.problem import Choice, Problem
-from sharded_tbe.bench.plan_trial import Planned, table_specs, trial
-from sharded_tbe.bench.timing import Settings
-from sharded_tbe.bench.workloads import Feature, Workload
+from sharded_tbe.bench.harness.timing import Timing
+from sharded_tbe.bench.harness.workloads import Feature, Workload
+from sharded_tbe.bench.planner.trial import Planned, table_specs, trial
 
 
 class Rig(NamedTuple):
@@ -85,14 +85,14 @@ def probe_plans(
 
 
 def measure(
-    plans: Sequence[tuple[Workload, Plan]], settings: Settings, most_warmup: int
+    plans: Sequence[tuple[Workload, Plan]], timing: Timing, most_warmup: int
 ) -> Iterator[Probe]:
     """Time one rig's probes on one module, since pinning its tables takes longer than they do."""
-    side = Planned(*plans[0], settings.device)
+    side = Planned(*plans[0], timing.device)
     for workload, plan in plans:
         rank = plan.ranks[0]
         warmup = min(most_warmup, 5 + int(2 * rank.cache_slots / max(rank.misses, 1)))
-        result = trial(side, workload, warmup, settings)
+        result = trial(side, workload, warmup, timing)
         moved = (result.misses + result.write_backs) / 2 / max(rank.misses, 1)
         yield Probe(workload.name, plan, result.step_ms, moved)
 

@@ -12,8 +12,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 
 from sharded_tbe import CacheStats
-from sharded_tbe.bench.timing import Kernel, Time
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.timing import KernelTime, StepTime
+from sharded_tbe.bench.harness.workloads import Workload
 
 _PACKAGES = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu")
 
@@ -22,15 +22,16 @@ _PACKAGES = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu")
 class Figures:
     """One side's figures on one workload."""
 
-    step_ms: Time
-    forward_ms: Time | None = None
+    step_ms: StepTime
+    forward_ms: StepTime | None = None
     device_ms: float | None = None  # a whole model's step, had the host been fast enough
     build_seconds: float
     peak_hbm_bytes: int | None
     cache_bytes: int | None = None
     cache_per_step: dict[str, float] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)
-    kernels: list[Kernel] = field(default_factory=list)
+    modes_ms: dict[str, float] = field(default_factory=dict)  # FBGEMM's trial of each cache mode
+    kernels: list[KernelTime] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from sharded_tbe.bench.results import Figures, Report, Result
+from sharded_tbe.bench.tables.results import Figures, Report, Result
+from sharded_tbe.bench.tables.sides import CACHE_MODES
 
 _KERNELS_SHOWN = 25
 _CACHE_COLUMNS = {
@@ -26,11 +27,18 @@ def headline(result: Result) -> str:
     parts = [f"{name} {side.step_ms.median:.3f} ms" for name, side in result.sides.items()]
     if result.ratio:
         parts.append(f"{result.ratio:.2f}x")
+    if mode := _cache_mode(result):
+        parts.append(f"against its {mode} cache")
     if result.forward_ratio:
         parts.append(f"forward {result.forward_ratio:.2f}x")
     if result.error:
         parts.append(f"FAILED: {result.error}")
     return f"{result.workload.name}: {', '.join(parts)}"
+
+
+def _cache_mode(result: Result) -> str | None:
+    """The mode in which FBGEMM's cache was fastest, if it had one."""
+    return result.sides["fbgemm"].settings.get("cache") if "fbgemm" in result.sides else None
 
 
 def show_kernels(result: Result, console: Console) -> None:
@@ -68,6 +76,18 @@ def show(report: Report, console: Console) -> None:
         "Build time and memory": (
             ["workload", "side", "build s", "peak HBM GiB", "cache GiB"],
             [row for result in results for row in _costs(result)],
+        ),
+        "FBGEMM's cache modes in their trial, in milliseconds a step": (
+            ["workload", *(mode.name for mode in CACHE_MODES), "fastest"],
+            [
+                [
+                    r.workload.name,
+                    *(f"{ms:.3f}" for ms in r.sides["fbgemm"].modes_ms.values()),
+                    mode,
+                ]
+                for r in results
+                if (mode := _cache_mode(r))
+            ],
         ),
         "Our cache, for each step": (
             ["workload", *_CACHE_COLUMNS.values()],

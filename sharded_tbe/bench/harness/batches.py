@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.workloads import Workload
 
 # Primes above any table's rows, so that multiplying by one permutes the rows.
 _SCATTER = 2_654_435_761
 _DRIFT = 2_246_822_519
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     """The arguments of a forward pass, in FBGEMM's layout."""
 
     indices: Tensor
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
         return self.indices.tensor_split(self.offsets[ends].tolist())
 
 
-def draw(workload: Workload, device: torch.device, seed: int = 0) -> Iterator[Batch]:
+def draw(workload: Workload, device: torch.device, seed: int = 0) -> Iterator[Inputs]:
     """An endless stream of fresh batches. They share their bag lengths and sample weights."""
     generator = torch.Generator(device).manual_seed(seed)
 
@@ -54,7 +54,7 @@ def draw(workload: Workload, device: torch.device, seed: int = 0) -> Iterator[Ba
         if workload.lifetime:
             # Each rank has a phase of its own, so the hot set turns over evenly.
             ids += (step + ids % workload.lifetime) // workload.lifetime * _DRIFT
-        yield Batch((ids % rows).to(id_type), offsets, weights, sizes)
+        yield Inputs((ids % rows).to(id_type), offsets, weights, sizes)
 
 
 def _zipf(uniform: Tensor, rows: Tensor, skew: float) -> Tensor:
@@ -68,15 +68,18 @@ def _zipf(uniform: Tensor, rows: Tensor, skew: float) -> Tensor:
 def _forced(first: Tensor, tables: Tensor, workload: Workload) -> Iterator[Tensor]:
     """Repeat the pattern of `first`, with `misses` in 256 of its distinct rows new each time.
 
-    For the first half of the warm-up every row is new, which fills the cache.
+    For the first half of the warm-up every row is new, which fills the cache. The last two steps
+    of a warm-up never fill: a repeated row that found no slot beside the last such batch, which
+    was still in flight, would miss in a timed step.
     """
     assert workload.misses is not None
     patterns = [
         first[tables == t].unique(return_inverse=True) for t in range(len(workload.features))
     ]
     spent = [0] * len(patterns)
+    filling_steps = min(workload.warmup // 2, workload.warmup - 2)
     for step in itertools.count():
-        misses = 256 if step < workload.warmup // 2 else workload.misses
+        misses = 256 if step < filling_steps else workload.misses
         parts = []
         for t, (feature, (distinct, uses)) in enumerate(
             zip(workload.features, patterns, strict=True)
@@ -90,7 +93,7 @@ def _forced(first: Tensor, tables: Tensor, workload: Workload) -> Iterator[Tenso
         yield torch.cat(parts)
 
 
-def output_gradient(workload: Workload, batch: Batch) -> Tensor:
+def output_gradient(workload: Workload, batch: Inputs) -> Tensor:
     """A seeded gradient in the shape of the workload's output."""
     dims = [f.dim for f in workload.features]
     shape: tuple[int, ...] = (workload.batch_size, sum(dims))

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -27,22 +27,29 @@ from torchrec.distributed.train_pipeline import (
     PrefetchTrainPipelineSparseDist,
     TrainPipelineSparseDist,
 )
-from torchrec.distributed.types import CacheParams, ShardingPlan
+from torchrec.distributed.types import CacheAlgorithm, CacheParams, ShardingPlan
 from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
 
-from sharded_tbe.bench.batches import draw
-from sharded_tbe.bench.results import Figures, Result, per_step
-from sharded_tbe.bench.sides import OPTIMIZERS, our_cache
-from sharded_tbe.bench.timing import (
+from sharded_tbe.bench.harness.batches import draw
+from sharded_tbe.bench.harness.memory import Meter, release
+from sharded_tbe.bench.harness.timing import (
     QUEUED_STEPS,
-    Meter,
-    Settings,
+    Timing,
     alternate,
+    clock,
     device_clock,
     kernels,
     synchronize,
 )
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.tables.results import Figures, Result, per_step
+from sharded_tbe.bench.tables.sides import (
+    CACHE_MODES,
+    OPTIMIZERS,
+    TRIAL_ROUNDS,
+    CacheMode,
+    our_cache,
+)
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
 
 _DENSE_FEATURES = 13
@@ -54,31 +61,62 @@ _EARLY_STEPS = 10
 _TOLERANCE = 0.05
 
 
-class _Trainer:
-    """One side's sharded model, and the pipeline that feeds it."""
+class _ModelSide:
+    """One side's sharded model, and the pipeline that feeds it.
+
+    `mode` is that of FBGEMM's cache, on the stock side of a cached workload.
+    """
 
     def __init__(
-        self, name: str, workload: Workload, device: torch.device, batches: Sequence[Batch]
-    ):
-        self.name, self.device, self.meter = name, device, Meter(device)
-        self.batches = iter(batches)
+        self, name: str, workload: Workload, timing: Timing, mode: CacheMode | None = None
+    ) -> None:
+        device = timing.device
+        self.name, self.mode, self.device, self.meter = name, mode, device, Meter(device)
+        # Each side has batches of its own: FBGEMM's bounds check may write to queued ids.
+        count = workload.warmup + (TRIAL_ROUNDS + timing.rounds + timing.profile) * timing.steps
+        count += timing.rounds * QUEUED_STEPS + _READ_AHEAD
+        batches = list(itertools.islice(_batches(workload, device), count))
+        self.batches, self.ids = iter(batches), len(batches[0].sparse_features.values())
         start = time.perf_counter()
         with self.meter.turn():
             model = _dlrm(workload, device)
             optimizer = torch.optim.SGD([p for p in model.parameters() if not p.is_meta], lr=0.01)
-            self.model = _shard(model, workload, device, ours=name == "ours")
+            self.model = _shard(model, workload, device, ours=name == "ours", mode=mode)
             synchronize(device)
         self.build_seconds = time.perf_counter() - start
         pipeline: Any = TrainPipelineSparseDist
         if name == "ours":
             pipeline = PrefetchPipeline
-        elif workload.placement == "cached" and device.type == "cuda":
+        elif mode is not None and mode.pipelined:
             pipeline = PrefetchTrainPipelineSparseDist
         self.pipeline = pipeline(self.model, optimizer, device)
+        self.early_predictions, self.trial_ms = self._warm_up(workload.warmup, timing.steps)
+
+    def _warm_up(self, warmup: int, steps: int) -> tuple[Tensor, float]:
+        """Returns the predictions after a few steps, and the time of a step once it is warm."""
+        with self.meter.turn():
+            self.train(range(warmup)[:_EARLY_STEPS])
+            early = _centred(self.logits)
+            self.train(range(warmup)[_EARLY_STEPS:])
+            trial = partial(self.train, range(steps))
+            return early, min(clock(trial, steps, self.device).wall for _ in range(TRIAL_ROUNDS))
 
     def train(self, steps: range) -> None:
         for _ in steps:
             self.loss, self.logits, _ = self.pipeline.progress(self.batches)
+
+
+def _fastest_stock(workload: Workload, timing: Timing) -> tuple[_ModelSide, dict[str, float]]:
+    """Stock TorchRec in the fastest of FBGEMM's cache modes, and the time of each."""
+    if workload.placement != "cached" or timing.device.type != "cuda":
+        return _ModelSide("fbgemm", workload, timing), {}
+    sides, times = [], {}
+    for mode in CACHE_MODES:
+        sides.append(_ModelSide("fbgemm", workload, timing, mode))
+        times[mode.name] = sides[-1].trial_ms
+        sides = [min(sides, key=lambda side: side.trial_ms)]
+        release()  # The loser's host tables go before the next are built.
+    return sides[0], times
 
 
 def _dlrm(workload: Workload, device: torch.device) -> DLRMTrain:
@@ -108,7 +146,9 @@ def _dlrm(workload: Workload, device: torch.device) -> DLRMTrain:
     return DLRMTrain(dlrm)
 
 
-def _shard(model: DLRMTrain, workload: Workload, device: torch.device, ours: bool) -> Any:
+def _shard(
+    model: DLRMTrain, workload: Workload, device: torch.device, ours: bool, mode: CacheMode | None
+) -> Any:
     fused_params = {
         "optimizer": EmbOptimType[OPTIMIZERS[workload.optimizer][1]],
         "learning_rate": 0.002,
@@ -131,7 +171,9 @@ def _shard(model: DLRMTrain, workload: Workload, device: torch.device, ours: boo
         plan[f"t{t}"].compute_kernel = _KERNELS[placement]
         if placement == "cached":
             plan[f"t{t}"].cache_params = CacheParams(
-                load_factor=workload.cache_fraction, prefetch_pipeline=True
+                algorithm=CacheAlgorithm[mode.algorithm] if mode else None,
+                load_factor=workload.cache_fraction,
+                prefetch_pipeline=mode is not None and mode.pipelined,
             )
     sharders = get_sharders(fused_params, cache=our_cache(workload)) if ours else [stock]
     return DistributedModelParallel(
@@ -158,37 +200,28 @@ def _centred(logits: Tensor) -> Tensor:
     return logits - logits.mean()
 
 
-def measure_model(workload: Workload, settings: Settings) -> Result:
+def measure_model(workload: Workload, timing: Timing) -> Result:
     """Train both sides on one rank, from the same weights and on the same batches."""
     with ExitStack() as restore:
         if not dist.is_initialized():
-            backend = "nccl" if settings.device.type == "cuda" else "gloo"
+            backend = "nccl" if timing.device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             restore.callback(dist.destroy_process_group)
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high")
-        return _measure(workload, settings)
+        return _measure(workload, timing)
 
 
-def _measure(workload: Workload, settings: Settings) -> Result:
-    device, steps = settings.device, range(settings.steps)
-    count = workload.warmup + (settings.rounds + settings.profile) * len(steps) + _READ_AHEAD
-    count += settings.rounds * QUEUED_STEPS
-    names = ["ours"] if settings.alone else ["ours", "fbgemm"]
-    # Equal batches, but not shared: FBGEMM's bounds check may write to ids that we have queued.
-    batches = {name: list(itertools.islice(_batches(workload, device), count)) for name in names}
-    sides = [_Trainer(name, workload, device, batches[name]) for name in names]
-    result = Result(workload=workload, ids=len(batches["ours"][0].sparse_features.values()))
-    early = []
-    for side in sides:
-        with side.meter.turn():
-            side.train(range(workload.warmup)[:_EARLY_STEPS])
-            early.append(_centred(side.logits))
-            side.train(range(workload.warmup)[_EARLY_STEPS:])
-    modules = embedding_modules(sides[0].model)
+def _measure(workload: Workload, timing: Timing) -> Result:
+    device, steps = timing.device, range(timing.steps)
+    stock, modes_ms = (None, {}) if timing.alone else _fastest_stock(workload, timing)
+    ours = _ModelSide("ours", workload, timing)
+    sides = [ours, stock] if stock else [ours]
+    result = Result(workload=workload, ids=ours.ids)
+    modules = embedding_modules(ours.model)
     for module in modules:
         module.reset_cache_stats()
-    times = alternate(sides, [steps] * settings.rounds, _Trainer.train)
+    times = alternate(sides, [steps] * timing.rounds, _ModelSide.train)
     for side in sides:
         result.sides[side.name] = Figures(
             step_ms=times[side.name],
@@ -196,22 +229,25 @@ def _measure(workload: Workload, settings: Settings) -> Result:
             peak_hbm_bytes=side.meter.peak,
             settings={"pipeline": type(side.pipeline).__name__},
         )
+        if side.mode is not None:
+            result.sides[side.name].settings["cache"] = side.mode.name
+            result.sides[side.name].modes_ms = modes_ms
     if workload.placement != "hbm":
         stats = [module.cache_stats() for module in modules]
         result.sides["ours"].cache_bytes = sum(module.memory().cache_bytes for module in modules)
-        result.sides["ours"].cache_per_step = per_step(stats, settings.rounds * len(steps))
+        result.sides["ours"].cache_per_step = per_step(stats, timing.rounds * len(steps))
     if device.type == "cuda":
         for side in sides:
             step, host_ms = partial(side.train, range(1)), times[side.name].host
-            rounds = [device_clock(step, host_ms) for _ in range(settings.rounds)]
+            rounds = [device_clock(step, host_ms) for _ in range(timing.rounds)]
             result.sides[side.name].device_ms = statistics.median(rounds)
-    if settings.profile:
+    if timing.profile:
         for side in sides:
             result.sides[side.name].kernels = kernels(
                 partial(side.train, steps), len(steps), device
             )
-    if not settings.alone:
-        result.check("predictions", early[0], early[1], _TOLERANCE)
-        result.check("losses", sides[0].loss, sides[1].loss, _TOLERANCE)
+    if stock:
+        result.check("predictions", ours.early_predictions, stock.early_predictions, _TOLERANCE)
+        result.check("losses", ours.loss, stock.loss, _TOLERANCE)
     result.compare()
     return result

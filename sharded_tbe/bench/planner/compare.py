@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from planners import Hardware, Plan, Training, make_plan
-from sharded_tbe.bench.plan_trial import Planned, Trial, sample, table_specs, trial
-from sharded_tbe.bench.timing import Settings
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.timing import Timing
+from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.planner.trial import Planned, Trial, sample, table_specs, trial
 
 _SAMPLE_BATCHES = 16
 _WARM_IDS = 100  # for each slot: enough to fill the cache and to halve its counts
@@ -34,12 +34,12 @@ def compare(
     workload: Workload,
     percents: Sequence[float],
     hardware: Hardware,
-    settings: Settings,
+    timing: Timing,
     most_warmup: int,
 ) -> Iterator[Row]:
     """At each budget, a row for our plan and for each stock plan that exists."""
     tables = table_specs(workload, stated=False)
-    profile = sample(workload, settings.device, _SAMPLE_BATCHES)
+    profile = sample(workload, timing.device, _SAMPLE_BATCHES)
     size = sum(4 * table.rows * table.dim for table in tables)
     trials: dict[tuple, Trial] = {}
     for percent in percents:
@@ -47,8 +47,8 @@ def compare(
         limited = hardware.model_copy(update={"hbm": budget})
         ours = make_plan(tables, limited, Training(batch_size=workload.batch_size), profile=profile)
         plans: dict[str, Plan | None] = {"ours": ours}
-        if not settings.alone:
-            from sharded_tbe.bench.plan_stock import stock_plan
+        if not timing.alone:
+            from sharded_tbe.bench.planner.stock import stock_plan
 
             plans["stock default"] = stock_plan(workload, ours, profile, dynamic=False)
             plans["stock dynamic"] = stock_plan(workload, ours, profile, dynamic=True)
@@ -59,8 +59,8 @@ def compare(
             key = tuple((table.placement, table.cache_fraction) for table in placed)
             if key not in trials:
                 warmup = 10 + int(_WARM_IDS * rank.cache_slots / sum(table.ids for table in placed))
-                side = Planned(workload, plan, settings.device)
-                trials[key] = trial(side, workload, min(warmup, most_warmup), settings)
+                side = Planned(workload, plan, timing.device)
+                trials[key] = trial(side, workload, min(warmup, most_warmup), timing)
                 del side  # before the next is built
             result, counts = trials[key], Counter(table.placement for table in placed)
             yield Row(

@@ -16,11 +16,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sharded_tbe.bench.timing import Settings
-from sharded_tbe.bench.workloads import workload
+from sharded_tbe.bench.harness.timing import Timing
+from sharded_tbe.bench.harness.workloads import workload
 
 if TYPE_CHECKING:
-    from sharded_tbe.bench.plan_compare import Row
+    from sharded_tbe.bench.planner.compare import Row
 
 Device = Annotated[Literal["cuda", "cpu"] | None, typer.Option(help="The GPU, if there is one.")]
 Steps = Annotated[int | None, typer.Option(help="Steps in a round: 30, or 3 on a CPU.", min=1)]
@@ -85,16 +85,16 @@ def calibrate(
     """Measure the constants of the planner's time model, and print them as a job's YAML."""
     from planners import Hardware
     from planners.files import write_text
-    from sharded_tbe.bench.plan_calibrate import RIGS, Probe, fit, measure, probe_plans
+    from sharded_tbe.bench.planner.calibrate import RIGS, Probe, fit, measure, probe_plans
 
-    settings, console = _settings(device, rounds, steps), Console(stderr=True)
-    hardware = Hardware.detect(device=settings.device.type, ranks=1)
+    timing, console = _timing(device, rounds, steps), Console(stderr=True)
+    hardware = Hardware.detect(device=timing.device.type, ranks=1)
     shrink = 1 if hardware.device == "cuda" else 16
     probes: list[Probe] = []
     for number, rig in enumerate(RIGS, 1):
         with console.status(f"Module {number} of {len(RIGS)}"):
             pinned = list(probe_plans(rig, rows or 4_000_000 // shrink, shrink, hardware))
-            probes += measure(pinned, settings, warmup)
+            probes += measure(pinned, timing, warmup)
     costs = fit(probes, hardware.costs)
     table = _table("probe", "moved", "measured ms", "before", "fitted")
     for probe in probes:
@@ -129,22 +129,22 @@ def plans(
 
     from planners import Costs, Hardware
     from planners.files import read_document, write_text
-    from sharded_tbe.bench.plan_compare import compare
+    from sharded_tbe.bench.planner.compare import compare
     from sharded_tbe.extras import require_torchrec
 
     if not alone:
         require_torchrec("comparing with the stock planner (--alone does without)")
-    settings = dataclasses.replace(_settings(device, rounds, steps), alone=alone)
+    timing = dataclasses.replace(_timing(device, rounds, steps), alone=alone)
     saved: Any = create_model("Saved", planner=(create_model("Planner", costs=(Costs, ...)), ...))
     constants = read_document(costs, saved, "file of costs").planner.costs if costs else None
-    hardware = Hardware.detect(device=settings.device.type, ranks=1, costs=constants)
+    hardware = Hardware.detect(device=timing.device.type, ranks=1, costs=constants)
     dcn = workload("dcn")
     if hardware.device == "cpu":
         dcn = dcn.adjusted(max_rows=max_rows or 500_000, batch_size=256)
     dcn = dcn.adjusted(max_rows=max_rows, batch_size=batch_size)
     rows: list[Row] = []
     with Console(stderr=True).status("Running plans"):
-        for row in compare(dcn, percent or [10, 25, 50], hardware, settings, warmup):
+        for row in compare(dcn, percent or [10, 25, 50], hardware, timing, warmup):
             rows.append(row)
             if json_path:
                 write_text(json_path, json.dumps(list(map(dataclasses.asdict, rows)), indent=1))
@@ -184,9 +184,9 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def _settings(device: str | None, rounds: int, steps: int | None) -> Settings:
+def _timing(device: str | None, rounds: int, steps: int | None) -> Timing:
     if device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda needs a GPU, and torch finds none")
     cuda = device != "cpu" and torch.cuda.is_available()
     chosen = torch.device("cuda:0" if cuda else "cpu")
-    return Settings(device=chosen, rounds=rounds, steps=steps or (30 if cuda else 3))
+    return Timing(device=chosen, rounds=rounds, steps=steps or (30 if cuda else 3))

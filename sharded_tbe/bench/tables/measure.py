@@ -4,67 +4,74 @@ import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from sharded_tbe.bench.batches import Batch, draw, output_gradient
-from sharded_tbe.bench.results import Figures, Result, per_step
-from sharded_tbe.bench.sides import DTYPES, OPTIMIZERS, Fbgemm, Ours, Side
-from sharded_tbe.bench.timing import Settings, alternate, kernels, release
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.batches import Inputs, draw, output_gradient
+from sharded_tbe.bench.harness.memory import release
+from sharded_tbe.bench.harness.timing import Timing, alternate, kernels
+from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.tables.results import Figures, Result, per_step
+from sharded_tbe.bench.tables.sides import DTYPES, OPTIMIZERS, TRIAL_ROUNDS, Ours, Side
+
+if TYPE_CHECKING:
+    from sharded_tbe.bench.tables.fbgemm import Baseline
 
 
 class Bench:
     """Measures workloads in turn, keeping FBGEMM's host tables while the next can use them."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._fbgemm: Fbgemm | None = None
+    def __init__(self, timing: Timing) -> None:
+        self.timing = timing
+        self._baseline: Baseline | None = None
 
     def measure(self, workload: Workload) -> Result:
         """Run both sides over the same batches, from the same weights."""
-        settings, device = self.settings, self.settings.device
-        fbgemm, self._fbgemm = self._fbgemm, None  # so that a failure leaves nothing half-used
-        if fbgemm and not fbgemm.serves(workload):
-            fbgemm = None
+        timing, device = self.timing, self.timing.device
+        # It is put back only after a success, so that a failure leaves nothing half used.
+        baseline, self._baseline = self._baseline, None
+        if baseline and (workload.model or not baseline.serves(workload)):
+            baseline = None
         release()
         if workload.model:
-            from sharded_tbe.bench.model import measure_model
+            from sharded_tbe.bench.tables.model import measure_model
 
-            return measure_model(workload, settings)
-        if fbgemm:
-            fbgemm.adopt(workload)
-        elif not settings.alone:
-            fbgemm = Fbgemm(workload, device)
-        result = _measure(Ours(workload, device), fbgemm, settings)
+            return measure_model(workload, timing)
+        if baseline is None and not timing.alone:
+            from sharded_tbe.bench.tables.fbgemm import Baseline
+
+            baseline = Baseline(workload, device)
+        result = _measure(Ours(workload, device), baseline, timing)
         if workload.placement != "hbm":
-            self._fbgemm = fbgemm
+            self._baseline = baseline
         return result
 
 
-def _measure(ours: Ours, fbgemm: Fbgemm | None, settings: Settings) -> Result:
-    workload, device, steps = ours.workload, settings.device, settings.steps
-    sides: list[Side] = [ours, fbgemm] if fbgemm else [ours]
+def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
+    workload, device, steps = ours.workload, timing.device, timing.steps
     stream = draw(workload, device)
     warmup, *rounds, extra, [last] = (
         list(itertools.islice(stream, count))
-        for count in (workload.warmup, *[steps] * settings.rounds, steps * settings.profile, 1)
+        for count in (workload.warmup, *[steps] * timing.rounds, steps * timing.profile, 1)
     )
     gradient = output_gradient(workload, last)
     distinct = [ids.unique().long() for ids in last.split(workload)]
     result = Result(workload=workload, ids=len(last.indices), distinct_rows=sum(map(len, distinct)))
     result.forward_bytes, result.backward_bytes = traffic(workload, last, distinct)
 
-    def train(side: Side, batches: Sequence[Batch]) -> None:
+    def train(side: Side, batches: Sequence[Inputs]) -> None:
         with side.meter.turn():
             side.train(batches, gradient)
 
-    choices = {}
-    if fbgemm:
-        with fbgemm.meter.turn():
-            choices["step"] = fbgemm.tune(partial(fbgemm.train, warmup[:1] * 4, gradient))
-        fbgemm.meter.peak = None
+    sides: list[Side] = [ours]
+    fbgemm = None
+    if baseline:
+        fbgemm, choices, modes_ms = baseline.fastest(
+            workload, warmup, rounds[:TRIAL_ROUNDS], gradient
+        )
+        sides.append(fbgemm)
         # The gradient is fixed, so rows are independent, and only those compared need to be equal.
         fbgemm.restart(distinct, ours.rows(distinct))
     for side in sides:
@@ -78,11 +85,12 @@ def _measure(ours: Ours, fbgemm: Fbgemm | None, settings: Settings) -> Result:
             peak_hbm_bytes=side.meter.peak,
             cache_bytes=side.cache_bytes(),
             settings=choices if side is fbgemm else {},
+            modes_ms=modes_ms if side is fbgemm else {},
         )
     if workload.placement != "hbm":
         stats = ours.module.cache_stats()
-        result.sides["ours"].cache_per_step = per_step([stats], steps * settings.rounds)
-    if settings.profile:
+        result.sides["ours"].cache_per_step = per_step([stats], steps * timing.rounds)
+    if timing.profile:
         for side in sides:
             result.sides[side.name].kernels = kernels(partial(train, side, extra), steps, device)
 
@@ -109,7 +117,7 @@ def _measure(ours: Ours, fbgemm: Fbgemm | None, settings: Settings) -> Result:
     return result
 
 
-def traffic(workload: Workload, batch: Batch, distinct: Sequence[Tensor]) -> tuple[int, int]:
+def traffic(workload: Workload, batch: Inputs, distinct: Sequence[Tensor]) -> tuple[int, int]:
     """The bytes of a forward and of a backward pass, as `docs/benchmarks.md` counts them."""
     state = list(OPTIMIZERS[workload.optimizer][0]().state.values())
     inputs = (

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-_LINES = {"fbgemm": ("FBGEMM", "#7f7f7f", "s"), "ours": ("sharded-tbe", "#1f6fc4", "o")}
+_LINES = {
+    "fbgemm": ("FBGEMM, in its fastest cache mode", "#7f7f7f", "s"),
+    "ours": ("sharded-tbe", "#1f6fc4", "o"),
+}
 
 
 def main(
@@ -15,7 +18,7 @@ def main(
     """Draw step time against cache size, ours beside FBGEMM's."""
     from matplotlib.figure import Figure
 
-    from sharded_tbe.bench.results import Report
+    from sharded_tbe.bench.tables.results import Report
 
     report = Report.load(results)
     sweep = sorted(

@@ -9,10 +9,11 @@ import torch
 
 from planners import Plan, Profile, TableSpec
 from sharded_tbe import Table, TableBatchedEmbedding, optim
-from sharded_tbe.bench.batches import draw, output_gradient
-from sharded_tbe.bench.sides import LEARNING_RATE, Ours
-from sharded_tbe.bench.timing import Settings, Time, clock, release
-from sharded_tbe.bench.workloads import Workload
+from sharded_tbe.bench.harness.batches import draw, output_gradient
+from sharded_tbe.bench.harness.memory import release
+from sharded_tbe.bench.harness.timing import RoundTime, StepTime, Timing, clock
+from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.tables.sides import LEARNING_RATE, Ours
 
 _CHUNK = 50  # batches drawn at a time
 
@@ -71,15 +72,15 @@ class Planned(Ours):
         )
 
 
-def trial(side: Planned, workload: Workload, warmup: int, settings: Settings) -> Trial:
+def trial(side: Planned, workload: Workload, warmup: int, timing: Timing) -> Trial:
     """Time `side` on fresh batches of `workload`, with prefetch, after `warmup` steps."""
-    device = settings.device
+    device = timing.device
     stream = draw(workload, device)
 
     def fresh(count: int) -> Sequence:
         return list(itertools.islice(stream, count))
 
-    def timed(count: int) -> tuple[float, float]:
+    def timed(count: int) -> RoundTime:
         batches = fresh(count)
         with side.meter.turn():
             return clock(partial(side.train, batches, gradient), count, device)
@@ -91,8 +92,8 @@ def trial(side: Planned, workload: Workload, warmup: int, settings: Settings) ->
     for done in range(0, warmup, _CHUNK):
         timed(min(_CHUNK, warmup - done))
     side.module.reset_cache_stats()
-    time = Time.of([timed(settings.steps) for _ in range(settings.rounds)])
-    stats, steps = side.module.cache_stats(), settings.steps * settings.rounds
+    time = StepTime.of([timed(timing.steps) for _ in range(timing.rounds)])
+    stats, steps = side.module.cache_stats(), timing.steps * timing.rounds
     # A training loop would also hold the gradient and two batches, which were drawn off the meter.
     inputs = gradient.nbytes + 2 * (first[0].indices.nbytes + first[0].offsets.nbytes)
     peak = side.meter.peak and side.meter.peak + inputs

@@ -1,0 +1,1 @@
+"""What all benchmarks share: workloads, their batches, clocks and memory meters."""

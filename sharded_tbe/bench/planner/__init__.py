@@ -1,0 +1,1 @@
+"""The planner's benchmarks: its own speed, its calibration, and its plans when they run."""

@@ -1,0 +1,161 @@
+"""A side of a comparison, the memory that both sides get, and our own side."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
+from sharded_tbe.bench.harness.batches import Inputs
+from sharded_tbe.bench.harness.memory import Meter
+from sharded_tbe.bench.harness.timing import synchronize
+from sharded_tbe.bench.harness.workloads import Workload
+
+LEARNING_RATE = 0.01
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# Ours, and the member of FBGEMM's OptimType. Their other defaults are the same.
+OPTIMIZERS: dict[str, tuple[Any, str]] = {
+    "sgd": (optim.SGD, "EXACT_SGD"),
+    "adagrad": (optim.Adagrad, "EXACT_ADAGRAD"),
+    "rowwise_adagrad": (optim.RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD"),
+    "adam": (optim.Adam, "ADAM"),
+    "partial_rowwise_adam": (optim.PartialRowwiseAdam, "PARTIAL_ROWWISE_ADAM"),
+    "lamb": (optim.LAMB, "LAMB"),
+    "partial_rowwise_lamb": (optim.PartialRowwiseLAMB, "PARTIAL_ROWWISE_LAMB"),
+    "lars": (optim.LARS, "LARS_SGD"),
+}
+WAYS = 32  # slots in one of FBGEMM's cache sets
+_BYTES_IN_FLIGHT = 128  # for each id of a batch
+# Beside its row, a slot of FBGEMM's prefetch pipeline has a tag, a time and a lock.
+_SLOT_BOOKKEEPING_BYTES = 8 + 8 + 4
+_TABLE_NUMBER_BYTES = 4  # for every row behind its cache
+
+
+class CacheMode(NamedTuple):
+    """One way to run FBGEMM's cache. Which is fastest depends on the ids."""
+
+    name: str
+    algorithm: str  # a member of its `CacheAlgorithm`
+    pipelined: bool  # whether the next batch is fetched on a side stream
+
+
+CACHE_MODES = (
+    CacheMode("pipeline", "LRU", pipelined=True),
+    CacheMode("lru", "LRU", pipelined=False),
+    CacheMode("lfu", "LFU", pipelined=False),
+)
+TRIAL_ROUNDS = 2  # in which each mode is timed, before the fastest meets our side
+
+
+def cache_sets(workload: Workload) -> int:
+    """The size of FBGEMM's cache, which is the same in all of its modes."""
+    rows = sum(f.rows for f in workload.features if f.large)
+    return max(1, -(-int(rows * workload.cache_fraction) // WAYS))
+
+
+def cache_bytes(workload: Workload) -> int:
+    """The HBM of FBGEMM's cache as a prefetch pipeline."""
+    large = [f for f in workload.features if f.large]
+    slot = max(f.dim for f in large) * workload.itemsize + _SLOT_BOOKKEEPING_BYTES
+    return cache_sets(workload) * WAYS * slot + _TABLE_NUMBER_BYTES * sum(f.rows for f in large)
+
+
+def our_cache(workload: Workload) -> Cache:
+    """FBGEMM's bytes, less the room that our batches in flight take beyond its own."""
+    size = None
+    if workload.placement == "cached":
+        ids = workload.batch_size * sum(f.ids_per_bag for f in workload.features)
+        size = max(cache_bytes(workload) - _BYTES_IN_FLIGHT * ids, cache_bytes(workload) * 3 // 4)
+    return Cache(policy=workload.policy, bytes=size, staging_rows=workload.staging_rows)
+
+
+class Side:
+    """A module, what it cost to build, and the loop that trains it."""
+
+    name: str
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload, self.device, self.meter = workload, device, Meter(device)
+        start = time.perf_counter()
+        with self.meter.turn():
+            self.module = self.build()
+            synchronize(device)
+        self.build_seconds = time.perf_counter() - start
+
+    def build(self) -> Any:
+        raise NotImplementedError
+
+    def prefetch(self, batch: Inputs) -> None:
+        raise NotImplementedError
+
+    def cache_bytes(self) -> int:
+        raise NotImplementedError
+
+    def forward(self, batch: Inputs) -> Tensor:
+        output: Tensor = self.module(
+            batch.indices,
+            batch.offsets,
+            batch.per_sample_weights,
+            batch_size_per_feature_per_rank=batch.batch_size_per_feature_per_rank,
+        )
+        return output
+
+    def train(self, batches: Sequence[Inputs], gradient: Tensor) -> Tensor:
+        """Take a step on each batch, and return the last output. Host tables are prefetched."""
+        ahead = self.workload.placement != "hbm"
+        if ahead:
+            self.prefetch(batches[0])
+        for batch, following in itertools.pairwise(batches):
+            if ahead:
+                self.prefetch(following)
+            self.forward(batch).backward(gradient)
+        if ahead:
+            self.drain()
+        output = self.forward(batches[-1])
+        output.backward(gradient)
+        return output.detach()
+
+    def drain(self) -> None:
+        """Order what follows after the prefetches so far, where the module leaves that to us."""
+
+    @torch.no_grad()
+    def infer(self, batches: Sequence[Inputs]) -> None:
+        for batch in batches:
+            self.forward(batch)
+
+    def rows(self, ids: Sequence[Tensor]) -> list[Tensor]:
+        """A copy of the given rows of each table."""
+        self.module.flush()
+        tables = self.module.split_embedding_weights()
+        return [w[i.to(w.device)].to(self.device) for w, i in zip(tables, ids, strict=True)]
+
+
+class Ours(Side):
+    """A `TableBatchedEmbedding`."""
+
+    name = "ours"
+
+    def build(self) -> TableBatchedEmbedding:
+        w = self.workload
+        tables = [
+            Table(f"t{t}", f.rows, f.dim, placement)
+            for t, (f, placement) in enumerate(zip(w.features, w.placements, strict=True))
+        ]
+        return TableBatchedEmbedding(
+            tables,
+            OPTIMIZERS[w.optimizer][0](LEARNING_RATE),
+            w.pooling,
+            self.device,
+            weights_dtype=DTYPES[w.dtype],
+            cache=our_cache(w),
+            seed=0,
+        )
+
+    def prefetch(self, batch: Inputs) -> None:
+        self.module.prefetch(batch.indices, batch.offsets, batch.batch_size_per_feature_per_rank)
+
+    def cache_bytes(self) -> int:
+        return int(self.module.memory().cache_bytes)
