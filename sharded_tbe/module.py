@@ -290,7 +290,9 @@ class TableBatchedEmbedding(torch.nn.Module):
         super().__init__()
         self._settings, self._training, self.training, device, tensors = state["parts"]
         self.logger = instance_logger()
+        summary = self._training.summary
         self._build(device, tensors)
+        self._training.summary = summary
 
 
 _uncompiled_forward = torch.compiler.disable(TableBatchedEmbedding.forward)

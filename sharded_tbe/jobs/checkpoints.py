@@ -7,7 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -76,16 +76,45 @@ def prune(job: Job, keep: int) -> None:
         shutil.rmtree(path)
 
 
-def settings(job: Job) -> dict[str, Any]:
-    def flatten(tree: Any, name: str) -> Iterator[tuple[str, Any]]:
-        if isinstance(tree, dict):
-            for key, value in tree.items():
-                yield from flatten(value, f"{name}.{key}" if name else key)
-        elif name not in NOT_SHAPING:
-            yield name, tree
+class Change(NamedTuple):
+    """A setting that differs between a checkpoint and a job."""
 
-    tree = job.model_dump(mode="json", include=SHAPING)
-    return {**dict(flatten(tree, "")), "the order of the features": list(job.features)}
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        old = "unset" if self.old is None else repr(self.old)
+        return f"{self.key} was {old} and is now {self.new!r}"
+
+
+def _flatten(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield from _flatten(value, f"{name}.{key}" if name else key)
+    elif name not in NOT_SHAPING:
+        yield name, tree
+
+
+def settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]:
+    """The settings that shape the job's weights, by their dotted keys."""
+    tree = job.model_dump(mode="json", include=SHAPING, exclude_defaults=exclude_defaults)
+    return {**dict(_flatten(tree)), "the order of the features": list(job.features)}
+
+
+def changed_settings(saved: dict[str, Any], job: Job) -> list[Change]:
+    """How `job` differs from a checkpoint's `saved` settings.
+
+    A setting that the checkpoint predates had its default then.
+    """
+    current, chosen = settings(job), settings(job, exclude_defaults=True)
+    changes = []
+    for key in {**saved, **current}:
+        if key in saved and saved[key] != current.get(key):
+            changes.append(Change(key, saved[key], current.get(key)))
+        elif key not in saved and key in chosen:
+            changes.append(Change(key, None, current[key]))
+    return changes
 
 
 def _whole(trainer: Trainer) -> nn.Module:
@@ -119,16 +148,14 @@ def find_resume(job: Job) -> tuple[Path | None, Progress]:
     except (OSError, ValueError) as error:
         then = f"resume from {saved[-2].name}" if len(saved) > 1 else "start afresh"
         raise ValueError(f"cannot resume: {error}. Remove {path} to {then}") from error
-    old, new = extra.pop("settings"), settings(job)
+    changes = changed_settings(extra.pop("settings"), job)
     progress = Progress(**extra)
-    changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
-    if changed and job.checkpoint.resume == "auto":
-        key = changed[0]
+    if changes and job.checkpoint.resume == "auto":
         raise ValueError(
-            f"{path} was trained with other settings: {key} was {old.get(key)!r} and is now "
-            f"{new.get(key)!r}. Choose another output_dir, or set checkpoint.resume to true to "
-            "continue from it, or to false to delete it and start afresh"
+            f"{path} was trained with other settings: {changes[0]}. Choose another output_dir, "
+            "or set checkpoint.resume to true to continue from it, or to false to delete it and "
+            "start afresh"
         )
-    if "data.path" in changed:  # new files are read from their start
+    if any(change.key == "data.path" for change in changes):  # New files are read from the start.
         progress.epoch = progress.position = 0
     return path, progress

@@ -89,14 +89,14 @@ def _check_settings(job: Job, extra: Any, source: str) -> None:
             f"{source} was not written by `sharded-tbe train`; export other weights with "
             "sharded_tbe.serving.export_tables"
         )
-    old, new = extra["settings"], checkpoints.settings(job)
-    for key in {**old, **new}:
+    for change in checkpoints.changed_settings(extra["settings"], job):
+        key = change.key
         free = key.startswith(("seed", "data.", "embeddings.", "optimizer.", "train."))
         free = (free and not _MEANING.fullmatch(key)) or key.endswith(".frozen")
-        if not free and old.get(key) != new.get(key):
+        if not free:
             raise ValueError(
-                f"{source} is of another model: {key} was {old.get(key)!r} and is now "
-                f"{new.get(key)!r}. Give `export` the settings that `train` had"
+                f"{source} is of another model: {change}. Give `export` the settings that "
+                "`train` had"
             )
 
 
