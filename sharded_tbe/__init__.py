@@ -1,10 +1,12 @@
 """Embedding tables that outgrow GPU memory, for PyTorch and TorchRec."""
 
-from sharded_tbe import optim
-from sharded_tbe.module import TableBatchedEmbedding
+from pathlib import Path
+
+from sharded_tbe import errors, optim
+from sharded_tbe.embedding.module import TableBatchedEmbedding
+from sharded_tbe.embedding.monitors import CacheReport, CacheStats
 from sharded_tbe.storage.buffers import Memory
 from sharded_tbe.tables import Cache, Table
-from sharded_tbe.telemetry import CacheReport, CacheStats
 
 __all__ = [
     "Cache",
@@ -13,5 +15,10 @@ __all__ = [
     "Memory",
     "Table",
     "TableBatchedEmbedding",
+    "errors",
     "optim",
 ]
+__version__ = "0.1.0"
+
+# The import paths of earlier releases live in a folder of their own.
+__path__.append(str(Path(__file__).with_name("_moved")))

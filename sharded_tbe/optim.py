@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import torch
 import triton.language as tl
 
-from sharded_tbe.tables import check_choice
+from sharded_tbe._util.checks import check_choice
 
 __all__ = [
     "LAMB",
@@ -55,6 +55,8 @@ class Optimizer:
     _: KW_ONLY
     max_gradient: float | None = None
 
+    config_name: ClassVar[str | None] = None  # in a job's YAML file, and in `bench`
+    fbgemm_name: ClassVar[str | None] = None  # the member of FBGEMM's `EmbOptimType`
     state: ClassVar[State] = {}
     update: ClassVar[Callable[..., Any]]
 
@@ -95,6 +97,9 @@ def _parameters(update: Callable[..., Any]) -> tuple[str, ...]:
 class SGD(Optimizer):
     """Plain gradient descent."""
 
+    config_name = "sgd"
+    fbgemm_name = "EXACT_SGD"
+
     @staticmethod
     def update(w: Tile, g: Tile, dim: Tile, lr: float) -> Any:
         return (w - lr * g,)
@@ -103,6 +108,9 @@ class SGD(Optimizer):
 @dataclass(frozen=True, kw_only=True)
 class Adagrad(Optimizer):
     """Adagrad with a sum of squares for every element."""
+
+    config_name = "adagrad"
+    fbgemm_name = "EXACT_ADAGRAD"
 
     eps: float = 1e-8
     state: ClassVar[State] = {"sum": "element"}
@@ -132,6 +140,9 @@ class _Rowwise(Optimizer):
 class RowwiseAdagrad(_Rowwise):
     """Adagrad with one sum for each row. A `max_norm` above 0 caps the norm of updated rows."""
 
+    config_name = "rowwise_adagrad"
+    fbgemm_name = "EXACT_ROWWISE_ADAGRAD"
+
     max_norm: float = 0.0
     state: ClassVar[State] = {"sum": "row"}
 
@@ -158,6 +169,8 @@ class CounterRowwiseAdagrad(_Rowwise):
     The fields are those of FBGEMM's `CounterBasedRegularizationDefinition`. The largest count
     is read every `max_counter_update_freq` steps, and after a load.
     """
+
+    config_name = "counter_rowwise_adagrad"
 
     counter_halflife: int = -1
     adjustment_iter: int = -1
@@ -236,6 +249,9 @@ class _Moments(Optimizer):
 class Adam(_Moments):
     """Adam on the rows that a batch uses."""
 
+    config_name = "adam"
+    fbgemm_name = "ADAM"
+
     @staticmethod
     def update(
         w: Tile, g: Tile, dim: Tile, m: Tile, v: Tile, lr: float, beta1: float, beta2: float,
@@ -249,6 +265,9 @@ class Adam(_Moments):
 @dataclass(frozen=True, kw_only=True)
 class PartialRowwiseAdam(_Moments):
     """Adam with one second moment for each row."""
+
+    config_name = "partial_rowwise_adam"
+    fbgemm_name = "PARTIAL_ROWWISE_ADAM"
 
     state: ClassVar[State] = {"exp_avg": "element", "exp_avg_sq": "row"}
 
@@ -266,6 +285,9 @@ class PartialRowwiseAdam(_Moments):
 class LAMB(_Moments):
     """Adam's step, scaled for each row to `lr` times the row's norm."""
 
+    config_name = "lamb"
+    fbgemm_name = "LAMB"
+
     @staticmethod
     def update(
         w: Tile, g: Tile, dim: Tile, m: Tile, v: Tile, lr: float, beta1: float, beta2: float,
@@ -282,6 +304,9 @@ class LAMB(_Moments):
 @dataclass(frozen=True, kw_only=True)
 class PartialRowwiseLAMB(_Moments):
     """LAMB with one second moment for each row."""
+
+    config_name = "partial_rowwise_lamb"
+    fbgemm_name = "PARTIAL_ROWWISE_LAMB"
 
     state: ClassVar[State] = {"exp_avg": "element", "exp_avg_sq": "row"}
 
@@ -302,6 +327,9 @@ class PartialRowwiseLAMB(_Moments):
 class LARS(Optimizer):
     """Momentum SGD whose rate follows each row's ratio of weight norm to gradient norm."""
 
+    config_name = "lars"
+    fbgemm_name = "LARS_SGD"
+
     eta: float = 0.001
     momentum: float = 0.9
     weight_decay: float = 0.0
@@ -317,3 +345,23 @@ class LARS(Optimizer):
         rate = lr * eta * norm / tl.where(size > 0, size, 1.0)
         m = momentum * m + rate[:, None] * (g + weight_decay * w)
         return w - m, m
+
+
+_BUILT_IN = (
+    SGD,
+    Adagrad,
+    RowwiseAdagrad,
+    CounterRowwiseAdagrad,
+    Adam,
+    PartialRowwiseAdam,
+    LAMB,
+    PartialRowwiseLAMB,
+    LARS,
+)
+BY_CONFIG_NAME: dict[str, type[Optimizer]] = {str(kind.config_name): kind for kind in _BUILT_IN}
+BY_FBGEMM_NAME: dict[str, type[Optimizer]] = {
+    **{kind.fbgemm_name: kind for kind in _BUILT_IN if kind.fbgemm_name},
+    # FBGEMM runs these two as their exact forms.
+    "SGD": SGD,
+    "ROWWISE_ADAGRAD": RowwiseAdagrad,
+}

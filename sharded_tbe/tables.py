@@ -1,38 +1,29 @@
 """Descriptions of embedding tables and of the cache that they share."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, get_args
+from typing import Literal
 
 import torch
 
+from sharded_tbe._util.checks import check_choice, check_count, check_fraction
+from sharded_tbe.sizing import (
+    DEFAULT_CACHE_FRACTION,
+    MAX_SLOTS,
+    MAX_STAGING_SLOTS,
+    ROWS_PER_STAGING_SLOT,
+    Placement,
+    Policy,
+)
+
 __all__ = ["Cache", "Table"]
 
-Placement = Literal["hbm", "uvm", "cached"]
 Pooling = Literal["sum", "mean", "none"]
 BoundsCheck = Literal["fatal", "warning", "ignore"]
-Policy = Literal["lfu", "lru"]
 
 MAX_DIM = 4096
 MAX_ROWS = 2**40
-MAX_SLOTS = 2**30
-DEFAULT_CACHE_FRACTION = 0.2
-
-
-def check_choice(what: str, value: object, choices: Any) -> None:
-    """Raise unless `value` is a member of the Literal type `choices`."""
-    if value not in get_args(choices):
-        names = ", ".join(map(repr, get_args(choices)))
-        raise ValueError(f"{what} must be one of {names}, not {value!r}")
-
-
-def check_count(what: str, value: Any, low: int, high: int) -> int:
-    """Return `value` as an int, or raise unless it is a whole number in [low, high]."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-        raise ValueError(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}")
-    return operator.index(value)
 
 
 @dataclass(frozen=True)
@@ -63,10 +54,8 @@ class Table:
         check_choice(f"{table}: placement", self.placement, Placement)
         if self.cache_fraction is not None and self.cache_rows is not None:
             raise ValueError(f"{table}: give cache_fraction or cache_rows, not both")
-        if self.cache_fraction is not None and not 0 < self.cache_fraction <= 1:
-            raise ValueError(
-                f"{table}: cache_fraction must be above 0 and at most 1, not {self.cache_fraction}"
-            )
+        if self.cache_fraction is not None:
+            check_fraction(f"{table}: cache_fraction", self.cache_fraction)
         if self.cache_rows is not None:
             check_count(f"{table}: cache_rows", self.cache_rows, 1, MAX_SLOTS)
 
@@ -120,5 +109,6 @@ class Cache:
             cached = [t for t in tables if t.placement == "cached"]
             staged = sum(t.rows for t in tables if t.placement == "uvm")
             slots = (self.rows or sum(t._slots() for t in cached)) if cached else 0
-            slots += min(staged, self.staging_rows or min(-(-staged // 32), 2**20))
+            staging = min(math.ceil(staged / ROWS_PER_STAGING_SLOT), MAX_STAGING_SLOTS)
+            slots += min(staged, self.staging_rows or staging)
         return check_count("the number of cache slots", min(slots, rows), 1, MAX_SLOTS)

@@ -10,7 +10,8 @@ from sharded_tbe.bench import readers, serving
 from sharded_tbe.bench.harness.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
 from sharded_tbe.bench.planner import commands as planner
 from sharded_tbe.bench.tables import figure
-from sharded_tbe.tables import Policy, Pooling
+from sharded_tbe.sizing import Policy
+from sharded_tbe.tables import Pooling
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command("figure")(figure.main)

@@ -16,16 +16,17 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from sharded_tbe._util.extras import require_torchrec
 from sharded_tbe.bench.harness.batches import Inputs, draw
 from sharded_tbe.bench.harness.memory import Meter, release
 from sharded_tbe.bench.harness.timing import alternate
 from sharded_tbe.bench.harness.workloads import Workload, workload
 from sharded_tbe.bench.tables.results import describe_machine
-from sharded_tbe.extras import require_torchrec
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.quantize import BITS, Precision
-from sharded_tbe.tables import MAX_DIM, Placement
+from sharded_tbe.sizing import Placement
+from sharded_tbe.tables import MAX_DIM
 
 PLACEMENTS: tuple[Placement, ...] = ("hbm", "uvm", "cached")
 

@@ -3,6 +3,6 @@
 from sharded_tbe.checkpoint.contents import table_shards
 from sharded_tbe.checkpoint.reading import Reader, load
 from sharded_tbe.checkpoint.writing import save
-from sharded_tbe.shards import TableShard
+from sharded_tbe.embedding.shards import TableShard
 
 __all__ = ["Reader", "TableShard", "load", "save", "table_shards"]

@@ -11,8 +11,8 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from sharded_tbe.checkpoint.format import MODEL, OPTIMIZER, TABLES, Block
-from sharded_tbe.module import TableBatchedEmbedding
-from sharded_tbe.shards import TableShard, check_window_closed, drop_window, module_shards
+from sharded_tbe.embedding.module import TableBatchedEmbedding
+from sharded_tbe.embedding.shards import TableShard, check_window_closed, drop_window, module_shards
 
 
 def table_shards(model: nn.Module) -> list[TableShard]:

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from sharded_tbe._util.checks import check_choice
 from sharded_tbe.checkpoint.contents import Contents
 from sharded_tbe.checkpoint.format import (
     COLUMNS,
@@ -28,7 +29,6 @@ from sharded_tbe.checkpoint.format import (
     Only,
     together,
 )
-from sharded_tbe.tables import check_choice
 
 
 def load(

@@ -20,10 +20,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
+from sharded_tbe._util.checks import check_choice
 from sharded_tbe.checkpoint import format
 from sharded_tbe.checkpoint.contents import Contents
 from sharded_tbe.checkpoint.format import Block, Only, is_first, together
-from sharded_tbe.tables import check_choice
 
 
 def save(

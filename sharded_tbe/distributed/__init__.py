@@ -1,6 +1,6 @@
 """TorchRec sharders whose lookups are `TableBatchedEmbedding` modules, and a train pipeline."""
 
-from sharded_tbe.extras import require_torchrec
+from sharded_tbe._util.extras import require_torchrec
 
 require_torchrec("sharded_tbe.distributed")
 

@@ -18,9 +18,14 @@ from torchrec.distributed.types import ShardingType
 from torchrec.optim.fused import FusedOptimizerModule
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from sharded_tbe.distributed.settings import HYPERPARAMETERS, Options, Settings, read_settings
-from sharded_tbe.module import TableBatchedEmbedding
-from sharded_tbe.shards import check_window_closed, drop_window
+from sharded_tbe.distributed.fused_params import (
+    HYPERPARAMETERS,
+    FusedParams,
+    SharderOptions,
+    read_fused_params,
+)
+from sharded_tbe.embedding.module import TableBatchedEmbedding
+from sharded_tbe.embedding.shards import check_window_closed, drop_window
 from sharded_tbe.storage.host import HostMemory
 from sharded_tbe.tables import Table
 
@@ -32,16 +37,16 @@ class Site:
     pg: dist.ProcessGroup | None
     device: torch.device
     sharding_type: ShardingType | None  # the row-wise ones turn mean pooling into a sum
-    options: Options
+    options: SharderOptions
     frozen: Set[str]
 
 
-def table_settings(table: ShardedEmbeddingTable) -> Settings:
+def table_params(table: ShardedEmbeddingTable) -> FusedParams:
     kernel = table.compute_kernel.value
-    return read_settings(table.name, table.data_type, kernel, table.fused_params)
+    return read_fused_params(table.name, table.data_type, kernel, table.fused_params)
 
 
-class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
+class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
     """One group of a rank's shards, pooled or not.
 
     TorchRec reaches past a kernel to FBGEMM's module, as `emb_module`. Here that is the kernel
@@ -50,7 +55,7 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
 
     def __init__(self, config: GroupedEmbeddingConfig, site: Site) -> None:
         super().__init__(config, site.pg, site.device, site.sharding_type)
-        settings = [table_settings(table) for table in config.embedding_tables]
+        settings = [table_params(table) for table in config.embedding_tables]
         tables = [
             Table(
                 self._shard_name(table),
@@ -124,7 +129,7 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
                 torch.cuda.synchronize(self.tbe.device)
 
     @property
-    def emb_module(self) -> "Kernel":
+    def emb_module(self) -> "TorchRecKernel":
         return self
 
     _emb_module = emb_module
@@ -211,9 +216,9 @@ class Kernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
 class FusedOptimizer(EmbeddingFusedOptimizer):
     """TorchRec's optimizer, for state that may be in a cache: reading `state` flushes it."""
 
-    _kernel: Kernel | None = None
+    _kernel: TorchRecKernel | None = None
 
-    def __init__(self, config: GroupedEmbeddingConfig, kernel: Kernel, *args: Any) -> None:
+    def __init__(self, config: GroupedEmbeddingConfig, kernel: TorchRecKernel, *args: Any) -> None:
         super().__init__(config, kernel, *args)
         self._kernel = kernel
 

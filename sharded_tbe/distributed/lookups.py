@@ -13,10 +13,10 @@ from torchrec.distributed.embedding_lookup import (
 from torchrec.distributed.embedding_types import EmbeddingComputeKernel, GroupedEmbeddingConfig
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from sharded_tbe.distributed.kernel import Kernel, Site, table_settings
+from sharded_tbe.distributed.kernel import Site, TorchRecKernel, table_params
 
 
-class Lookup:
+class LookupMixin:
     """What the pooled and the sequence lookup share."""
 
     _emb_modules: torch.nn.ModuleList
@@ -30,7 +30,7 @@ class Lookup:
 
     def _create_embedding_kernel(self, config: GroupedEmbeddingConfig, *args: Any) -> Any:
         if config.compute_kernel == EmbeddingComputeKernel.FUSED:
-            return Kernel(config, self._site)
+            return TorchRecKernel(config, self._site)
         return super()._create_embedding_kernel(config, *args)  # type: ignore[misc]
 
     def prefetch(self, sparse_features: KeyedJaggedTensor, forward_stream: Any = None) -> None:
@@ -41,7 +41,7 @@ class Lookup:
         if len(groups) > 1:
             self._prefetched[sparse_features] = groups
         for kernel, features in zip(self._emb_modules, groups, strict=True):
-            if isinstance(kernel, Kernel):
+            if isinstance(kernel, TorchRecKernel):
                 kernel.prefetch(features)
 
     def _split(self, features: KeyedJaggedTensor) -> list[KeyedJaggedTensor]:
@@ -58,7 +58,7 @@ class Lookup:
         return groups
 
 
-class PooledLookup(Lookup, GroupedPooledEmbeddingsLookup):
+class PooledLookup(LookupMixin, GroupedPooledEmbeddingsLookup):
     def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
         if not self._emb_modules:
             return super().forward(sparse_features)
@@ -71,7 +71,7 @@ class PooledLookup(Lookup, GroupedPooledEmbeddingsLookup):
         return torch.cat(outputs, dim=1)
 
 
-class SequenceLookup(Lookup, GroupedEmbeddingsLookup):
+class SequenceLookup(LookupMixin, GroupedEmbeddingsLookup):
     def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
         if not self._emb_modules:
             return super().forward(sparse_features)
@@ -105,7 +105,7 @@ def _can_share_module(*configs: GroupedEmbeddingConfig) -> bool:
     for config in configs:
         width = 0
         for table in config.embedding_tables:
-            own, params = table_settings(table), table.fused_params or {}
+            own, params = table_params(table), table.fused_params or {}
             apart = params.get("_batch_key"), params.get("use_one_tbe_per_table") and table.name
             dtypes = own.weights_dtype, own.output_dtype, own.stochastic_rounding
             modules.add((config.pooling, own.optimizer, own.bounds_check, dtypes, apart))

@@ -17,9 +17,9 @@ from torchrec.distributed.train_pipeline.utils import (
 )
 from torchrec.distributed.types import NoWait
 
-from sharded_tbe.distributed.lookups import Lookup
+from sharded_tbe.distributed.lookups import LookupMixin
 from sharded_tbe.distributed.sharders import collections, embedding_modules
-from sharded_tbe.shards import drop_window
+from sharded_tbe.embedding.shards import drop_window
 
 
 @dataclass
@@ -159,7 +159,7 @@ class PrefetchPipeline(TrainPipeline):
                 requests[module.forward.name] = NoWait(received)
                 # FBGEMM's cache needs another order of calls, so stock lookups are left alone.
                 for index, lookup in enumerate(getattr(module, "_lookups", ())):
-                    if isinstance(lookup, Lookup):
+                    if isinstance(lookup, LookupMixin):
                         lookup.prefetch(received[index])
 
     def _pipelined(self) -> list[Any]:

@@ -23,11 +23,11 @@ from torchrec.modules.embedding_configs import PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from sharded_tbe.distributed.empty import taking_empty_batches
-from sharded_tbe.distributed.kernel import Kernel, Site
-from sharded_tbe.distributed.lookups import Lookup, PooledLookup, SequenceLookup
+from sharded_tbe.distributed.fused_params import PLACEMENTS, SharderOptions, read_fused_params
+from sharded_tbe.distributed.kernel import Site, TorchRecKernel
+from sharded_tbe.distributed.lookups import LookupMixin, PooledLookup, SequenceLookup
 from sharded_tbe.distributed.means import MeanDivisor
-from sharded_tbe.distributed.settings import PLACEMENTS, Options, read_settings
-from sharded_tbe.module import TableBatchedEmbedding
+from sharded_tbe.embedding.module import TableBatchedEmbedding
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def get_sharders(
     `seed`, `stats_interval`, `stats_reporter` and `check_accesses`. They may also be given as
     keys of `fused_params`.
     """
-    names = [field.name for field in dataclasses.fields(Options)]
+    names = [field.name for field in dataclasses.fields(SharderOptions)]
     if unknown := options.keys() - set(names):
         raise ValueError(
             f"get_sharders has no option {', '.join(sorted(unknown))}: its options are "
@@ -63,7 +63,7 @@ def get_sharders(
         )
     # TorchRec copies and hashes fused_params, which a reporter would not survive.
     params = dict(fused_params or {})
-    ours = Options(**{name: params.pop(name) for name in names if name in params} | options)
+    ours = SharderOptions(**{name: params.pop(name) for name in names if name in params} | options)
     comms = {"qcomm_codecs_registry": qcomm_codecs_registry}
     bags = BagSharder(ours, fused_params=params, **comms)
     sequences = SequenceSharder(ours, fused_params=params, use_index_dedup=use_index_dedup, **comms)
@@ -83,11 +83,11 @@ def embedding_modules(model: nn.Module) -> list[TableBatchedEmbedding]:
     return [kernel.tbe for collection in collections(model) for kernel in collection.kernels()]
 
 
-def collections(model: nn.Module) -> list["Collection"]:
-    return [module for module in model.modules() if isinstance(module, Collection)]
+def collections(model: nn.Module) -> list["CollectionMixin"]:
+    return [module for module in model.modules() if isinstance(module, CollectionMixin)]
 
 
-class Collection:
+class CollectionMixin:
     """What our two sharded collections share."""
 
     _lookups: list[nn.Module]
@@ -98,7 +98,7 @@ class Collection:
 
     def __init__(
         self,
-        options: Options,
+        options: SharderOptions,
         module: nn.Module,
         plan: Any,
         env: ShardingEnv,
@@ -133,12 +133,14 @@ class Collection:
             kernel.purge()
         super().reset_parameters()  # type: ignore[misc]
 
-    def kernels(self) -> Iterator[Kernel]:
+    def kernels(self) -> Iterator[TorchRecKernel]:
         for lookup in self._lookups:
-            if isinstance(lookup, Lookup):
-                yield from (kernel for kernel in lookup._emb_modules if isinstance(kernel, Kernel))
+            if isinstance(lookup, LookupMixin):
+                yield from (
+                    kernel for kernel in lookup._emb_modules if isinstance(kernel, TorchRecKernel)
+                )
 
-    def _add_lookup(self, kind: type[Lookup], sharding_type: str, sharding: Any) -> None:
+    def _add_lookup(self, kind: type[LookupMixin], sharding_type: str, sharding: Any) -> None:
         if sharding_type == ShardingType.DATA_PARALLEL.value:
             self._lookups.append(sharding.create_lookup())
             return
@@ -153,7 +155,7 @@ class Collection:
         self._lookups.append(kind(configs, site, env=self._env, **stock))  # type: ignore[arg-type]
 
 
-class BagCollection(Collection, ShardedEmbeddingBagCollection):
+class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
             self._add_lookup(PooledLookup, name, sharding)
@@ -197,19 +199,19 @@ class BagCollection(Collection, ShardedEmbeddingBagCollection):
         return awaitable
 
 
-class SequenceCollection(Collection, ShardedEmbeddingCollection):
+class SequenceCollection(CollectionMixin, ShardedEmbeddingCollection):
     def _create_lookups(self) -> None:
         for name, sharding in self._sharding_type_to_sharding.items():
             self._add_lookup(SequenceLookup, name, sharding)
 
 
-class Sharder:
+class SharderMixin:
     """What our two sharders share."""
 
     fused_params: dict[str, Any]
     qcomm_codecs_registry: dict[str, Any] | None
 
-    def __init__(self, options: Options, **stock: Any) -> None:
+    def __init__(self, options: SharderOptions, **stock: Any) -> None:
         super().__init__(**stock)
         self._options = options
 
@@ -236,17 +238,17 @@ class Sharder:
             module_fqn=module_fqn,
         )
 
-    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+    def _collection(self, *args: Any, **kwargs: Any) -> CollectionMixin:
         raise NotImplementedError
 
 
-class BagSharder(Sharder, EmbeddingBagCollectionSharder):
-    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+class BagSharder(SharderMixin, EmbeddingBagCollectionSharder):
+    def _collection(self, *args: Any, **kwargs: Any) -> CollectionMixin:
         return BagCollection(*args, **kwargs)
 
 
-class SequenceSharder(Sharder, EmbeddingCollectionSharder):
-    def _collection(self, *args: Any, **kwargs: Any) -> Collection:
+class SequenceSharder(SharderMixin, EmbeddingCollectionSharder):
+    def _collection(self, *args: Any, **kwargs: Any) -> CollectionMixin:
         return SequenceCollection(*args, use_index_dedup=self._use_index_dedup, **kwargs)
 
 
@@ -263,7 +265,7 @@ def _check_table(config: Any, info: Any) -> None:
         if plan.sharding_type != ShardingType.DATA_PARALLEL.value:
             logger.warning("%s stays on TorchRec's dense kernel, as its plan says", table)
         return
-    read_settings(config.name, config.data_type, plan.compute_kernel, info.fused_params)
+    read_fused_params(config.name, config.data_type, plan.compute_kernel, info.fused_params)
     widths: dict[int, int] = {}
     for shard in plan.sharding_spec.shards:
         if widths.setdefault(shard.placement.rank(), shard.shard_sizes[1]) != shard.shard_sizes[1]:

@@ -19,8 +19,8 @@ from torchrec.distributed.embedding import ShardedEmbeddingCollection
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
-from sharded_tbe.distributed.kernel import Kernel
-from sharded_tbe.shards import TableShard, module_shards
+from sharded_tbe.distributed.kernel import TorchRecKernel
+from sharded_tbe.embedding.shards import TableShard, module_shards
 
 BAGS = (EmbeddingBagCollection, ShardedEmbeddingBagCollection)
 COLLECTIONS = (*BAGS, EmbeddingCollection, ShardedEmbeddingCollection)
@@ -54,7 +54,7 @@ def _kernel_shards(kernel: Any) -> Iterator[TableShard]:
         row, column = table.local_metadata.shard_offsets if table.local_metadata else (0, 0)
         rows = table.global_metadata.size[0] if table.global_metadata else table.num_embeddings
         places.append((table.name, rows, table.embedding_dim, row, column))
-    if isinstance(kernel, Kernel):
+    if isinstance(kernel, TorchRecKernel):
         kernel.release_views()
         yield from module_shards(kernel.tbe, places)
         return
@@ -83,5 +83,5 @@ def prepare_writes(collection: Any, keep_gradients: bool) -> None:
     """Make caches that `collection_shards` has flushed read their rows again."""
     for lookup in getattr(collection, "_lookups", ()):
         for kernel in getattr(lookup, "_emb_modules", ()):
-            if not (keep_gradients and isinstance(kernel, Kernel)):
+            if not (keep_gradients and isinstance(kernel, TorchRecKernel)):
                 kernel.purge()

@@ -23,7 +23,8 @@ from sharded_tbe.jobs.data import DataConfig
 from sharded_tbe.jobs.export_config import ExportConfig
 from sharded_tbe.jobs.plan_config import PlannerConfig
 from sharded_tbe.jobs.section import Section
-from sharded_tbe.tables import MAX_DIM, MAX_ROWS, Placement, Policy
+from sharded_tbe.sizing import Placement, Policy
+from sharded_tbe.tables import MAX_DIM, MAX_ROWS
 
 
 def _matching(pattern: str, expected: str) -> BeforeValidator:

@@ -5,7 +5,7 @@ import signal
 from typing import Any
 
 from planners import Plan
-from sharded_tbe.extras import require_torchrec
+from sharded_tbe._util.extras import require_torchrec
 from sharded_tbe.jobs import checkpoints
 from sharded_tbe.jobs.config import Job
 from sharded_tbe.jobs.data import Dataset

@@ -2,17 +2,12 @@
 
 import torch
 
-from sharded_tbe.kernels import (
-    assign,
-    backward,
-    forward,
-    policy,
-    prepare,
-    scale_grad,
-    selection,
-    transfer,
-)
+from sharded_tbe.kernels.cache import assign, transfer
+from sharded_tbe.kernels.cache import score as policy
+from sharded_tbe.kernels.cache import select as selection
 from sharded_tbe.kernels.launch import INTERPRETED
+from sharded_tbe.kernels.lookup import backward, forward, prepare
+from sharded_tbe.kernels.lookup import weight_grad as scale_grad
 
 __all__: list[str] = []
 

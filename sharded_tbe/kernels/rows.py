@@ -23,7 +23,7 @@ from sharded_tbe.kernels.layout import (
     Layout,
     Place,
 )
-from sharded_tbe.kernels.sort import Sorter
+from sharded_tbe.storage.graphs import Sorter
 
 # Weights or one optimizer state: a flat buffer for each tier in use. Per-row state has one
 # buffer, on the device, indexed by key.

@@ -8,10 +8,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from sharded_tbe._util.checks import check_choice
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Manifest, Snapshot, StoredTable, Version
 from sharded_tbe.serving.quantize import Precision
-from sharded_tbe.tables import Table, check_choice
+from sharded_tbe.tables import Table
 
 TablePooling = Literal["sum", "mean"]
 

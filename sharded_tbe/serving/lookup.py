@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe.serving import files, requests
 from sharded_tbe.serving.export import check_names
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.nbit import NBitTables, padded
 from sharded_tbe.serving.reports import LookupStats, Reports
-from sharded_tbe.tables import (
-    DEFAULT_CACHE_FRACTION,
-    BoundsCheck,
-    Placement,
-    Pooling,
-    check_choice,
-    check_count,
-)
-from sharded_tbe.telemetry import instance_logger
+from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
+from sharded_tbe.tables import BoundsCheck, Pooling
 
 MAX_ELEMENTS = 2**31 - 1  # of a request and of its output: FBGEMM indexes them in 32 bits
 
@@ -107,7 +102,7 @@ class Lookup(nn.Module):
         self._load(export)
         self.dense_state = export.dense()
 
-        self.logger = instance_logger()
+        self.logger = InstanceLogger()
         self.uuid = self.logger.uuid
         names = [table.name for table in tables]
         self._reports = Reports(self.logger, names, stats_interval, self.device)

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sharded_tbe.extras import require_torchrec
+from sharded_tbe._util.extras import require_torchrec
 from sharded_tbe.serving.files import StoredTable
 from sharded_tbe.serving.quantize import Precision, int2_as_int4
-from sharded_tbe.tables import Placement, Pooling
+from sharded_tbe.sizing import Placement
+from sharded_tbe.tables import Pooling
 
 MAX_STORED_ROWS = 2**31 - 1  # the CUDA kernels hold a row number in 32 bits
 MAX_CUDA_DIM = {"fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sharded_tbe.telemetry import report_steps
+from sharded_tbe._util.log import report_steps
 
 
 @dataclass(frozen=True)

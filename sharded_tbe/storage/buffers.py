@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from sharded_tbe.kernels.cache.score import COLUMNS, Slots
 from sharded_tbe.kernels.layout import DEVICE, HOST, Layout, Place
-from sharded_tbe.kernels.policy import COLUMNS, Slots
 from sharded_tbe.kernels.rows import Plane, Store
 from sharded_tbe.kernels.tiles import PAGE_BYTES
 from sharded_tbe.storage.host import HostMemory, physical_memory

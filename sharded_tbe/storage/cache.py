@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 
 from sharded_tbe.kernels import Kernels
-from sharded_tbe.kernels.assign import Match
-from sharded_tbe.kernels.policy import MOST_USES, Slots, Turn, entries_of
+from sharded_tbe.kernels.cache.assign import Match
+from sharded_tbe.kernels.cache.score import MOST_USES, Slots, Turn, entries_of
+from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.rows import PENDING, Store
-from sharded_tbe.kernels.transfer import Transfer
-from sharded_tbe.tables import Policy
+from sharded_tbe.sizing import Policy
 
 # Use counts halve once the module has seen this many ids a slot, and this many batches. A row's
 # count then spans a few turnovers of the cache, whatever its size.

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from sharded_tbe import Cache, TableBatchedEmbedding, optim
-from sharded_tbe.kernels.forward import forward_triton
+from sharded_tbe.kernels.lookup.forward import forward_triton
 from tests.support import (
     ADAGRAD,
     ADAM,

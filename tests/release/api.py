@@ -20,6 +20,7 @@ SNAPSHOT = Path(__file__).with_name("api.txt")
 # Every name in the `__all__` of these is public.
 PUBLIC_MODULES = [
     "sharded_tbe",
+    "sharded_tbe.errors",
     "sharded_tbe.optim",
     "sharded_tbe.checkpoint",
     "sharded_tbe.distributed",

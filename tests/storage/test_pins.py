@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sharded_tbe import Cache
 from sharded_tbe.kernels.rows import PENDING
-from sharded_tbe.storage.pipeline import WINDOW
+from sharded_tbe.storage.inflight import WINDOW
 from tests.support import batch_of, make_module
 
 ROWS = 10

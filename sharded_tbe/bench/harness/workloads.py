@@ -6,20 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from sharded_tbe.tables import MAX_DIM, Placement, Policy, Pooling, check_count
+from sharded_tbe._util.checks import check_count
+from sharded_tbe.optim import BY_CONFIG_NAME, Optimizer
+from sharded_tbe.sizing import Placement, Policy
+from sharded_tbe.tables import MAX_DIM, Pooling
 
 Dtype = Literal["fp32", "fp16", "bf16"]
 IdType = Literal["int32", "int64"]
-OptimizerName = Literal[
-    "sgd",
-    "adagrad",
-    "rowwise_adagrad",
-    "adam",
-    "partial_rowwise_adam",
-    "lamb",
-    "partial_rowwise_lamb",
-    "lars",
-]
+# The optimizers that FBGEMM has too. Their defaults are the same on both sides.
+_COMPARABLE = [name for name, kind in BY_CONFIG_NAME.items() if kind.fbgemm_name]
+OptimizerName = Literal[*_COMPARABLE]  # type: ignore[valid-type]
 
 MAX_IDS = 2**31 - 1
 
@@ -66,6 +62,10 @@ class Workload:
     def batch_sizes(self) -> list[int]:
         shifts = (f % 4 if self.variable_batch else 0 for f in range(len(self.features)))
         return [max(1, self.batch_size >> shift) for shift in shifts]
+
+    @property
+    def optimizer_class(self) -> type[Optimizer]:
+        return BY_CONFIG_NAME[self.optimizer]
 
     @property
     def itemsize(self) -> int:

@@ -129,8 +129,8 @@ def plans(
 
     from planners import Costs, Hardware
     from planners.files import read_document, write_text
+    from sharded_tbe._util.extras import require_torchrec
     from sharded_tbe.bench.planner.compare import compare
-    from sharded_tbe.extras import require_torchrec
 
     if not alone:
         require_torchrec("comparing with the stock planner (--alone does without)")

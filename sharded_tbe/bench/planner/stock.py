@@ -16,7 +16,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from planners import Constraint, Plan, Profile, make_plan
 from planners.torchrec_tables import KERNELS
 from sharded_tbe.bench.harness.workloads import Workload
-from sharded_tbe.tables import DEFAULT_CACHE_FRACTION
+from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION
 
 _PLENTY = 2**50
 

@@ -15,7 +15,6 @@ from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.sides import (
     CACHE_MODES,
     LEARNING_RATE,
-    OPTIMIZERS,
     WAYS,
     CacheMode,
     Side,
@@ -73,7 +72,7 @@ class Fbgemm(Side):
         try:
             return constructor(
                 specs,
-                optimizer=ops.OptimType[OPTIMIZERS[workload.optimizer][1]],
+                optimizer=ops.OptimType[workload.optimizer_class.fbgemm_name],
                 learning_rate=LEARNING_RATE,
                 pooling_mode=ops.PoolingMode[workload.pooling.upper()],
                 # It has no bf16 weights; fp16 moves the same bytes.

@@ -14,7 +14,7 @@ from sharded_tbe.bench.harness.memory import release
 from sharded_tbe.bench.harness.timing import Timing, alternate, kernels
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.results import Figures, Result, per_step
-from sharded_tbe.bench.tables.sides import DTYPES, OPTIMIZERS, TRIAL_ROUNDS, Ours, Side
+from sharded_tbe.bench.tables.sides import DTYPES, TRIAL_ROUNDS, Ours, Side
 
 if TYPE_CHECKING:
     from sharded_tbe.bench.tables.fbgemm import Baseline
@@ -119,7 +119,7 @@ def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
 
 def traffic(workload: Workload, batch: Inputs, distinct: Sequence[Tensor]) -> tuple[int, int]:
     """The bytes of a forward and of a backward pass, as `docs/benchmarks.md` counts them."""
-    state = list(OPTIMIZERS[workload.optimizer][0]().state.values())
+    state = list(workload.optimizer_class.state.values())
     inputs = (
         batch.indices.nbytes + batch.offsets.nbytes + 4 * len(batch.indices) * workload.weighted
     )

@@ -45,16 +45,16 @@ from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.results import Figures, Result, per_step
 from sharded_tbe.bench.tables.sides import (
     CACHE_MODES,
-    OPTIMIZERS,
     TRIAL_ROUNDS,
     CacheMode,
     our_cache,
 )
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
+from sharded_tbe.distributed.fused_params import COMPUTE_KERNELS
+from sharded_tbe.sizing import Placement
 
 _DENSE_FEATURES = 13
 _TABLES = "model.sparse_arch.embedding_bag_collection"
-_KERNELS = {"hbm": "fused", "uvm": "fused_uvm", "cached": "fused_uvm_caching"}
 _READ_AHEAD = 4  # no pipeline sees the end of its batches while it is timed
 # Training amplifies rounding, so predictions are compared early, and only the loss at the end.
 _EARLY_STEPS = 10
@@ -150,13 +150,13 @@ def _shard(
     model: DLRMTrain, workload: Workload, device: torch.device, ours: bool, mode: CacheMode | None
 ) -> Any:
     fused_params = {
-        "optimizer": EmbOptimType[OPTIMIZERS[workload.optimizer][1]],
+        "optimizer": EmbOptimType[workload.optimizer_class.fbgemm_name],
         "learning_rate": 0.002,
         "uvm_host_mapped": True,
     }
     stock = EmbeddingBagCollectionSharder(fused_params=fused_params)
     # On a CPU, FBGEMM has no placements.
-    placements = (
+    placements: list[Placement] = (
         workload.placements if ours or device.type == "cuda" else ["hbm"] * len(workload.features)
     )
     plan = construct_module_sharding_plan(
@@ -168,7 +168,7 @@ def _shard(
         device_type=device.type,
     )
     for t, placement in enumerate(placements):
-        plan[f"t{t}"].compute_kernel = _KERNELS[placement]
+        plan[f"t{t}"].compute_kernel = COMPUTE_KERNELS[placement]
         if placement == "cached":
             plan[f"t{t}"].cache_params = CacheParams(
                 algorithm=CacheAlgorithm[mode.algorithm] if mode else None,

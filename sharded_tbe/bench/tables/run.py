@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from sharded_tbe._util.extras import require_torchrec
 from sharded_tbe.bench.harness.timing import Timing
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables import display
 from sharded_tbe.bench.tables.measure import Bench
 from sharded_tbe.bench.tables.results import Report, Result, describe_machine
-from sharded_tbe.extras import require_torchrec
 
 STDOUT = Path("-")
 

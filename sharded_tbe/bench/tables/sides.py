@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
+from sharded_tbe import Cache, Table, TableBatchedEmbedding
 from sharded_tbe.bench.harness.batches import Inputs
 from sharded_tbe.bench.harness.memory import Meter
 from sharded_tbe.bench.harness.timing import synchronize
@@ -16,17 +16,6 @@ from sharded_tbe.bench.harness.workloads import Workload
 
 LEARNING_RATE = 0.01
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-# Ours, and the member of FBGEMM's OptimType. Their other defaults are the same.
-OPTIMIZERS: dict[str, tuple[Any, str]] = {
-    "sgd": (optim.SGD, "EXACT_SGD"),
-    "adagrad": (optim.Adagrad, "EXACT_ADAGRAD"),
-    "rowwise_adagrad": (optim.RowwiseAdagrad, "EXACT_ROWWISE_ADAGRAD"),
-    "adam": (optim.Adam, "ADAM"),
-    "partial_rowwise_adam": (optim.PartialRowwiseAdam, "PARTIAL_ROWWISE_ADAM"),
-    "lamb": (optim.LAMB, "LAMB"),
-    "partial_rowwise_lamb": (optim.PartialRowwiseLAMB, "PARTIAL_ROWWISE_LAMB"),
-    "lars": (optim.LARS, "LARS_SGD"),
-}
 WAYS = 32  # slots in one of FBGEMM's cache sets
 _BYTES_IN_FLIGHT = 128  # for each id of a batch
 # Beside its row, a slot of FBGEMM's prefetch pipeline has a tag, a time and a lock.
@@ -146,7 +135,7 @@ class Ours(Side):
         ]
         return TableBatchedEmbedding(
             tables,
-            OPTIMIZERS[w.optimizer][0](LEARNING_RATE),
+            w.optimizer_class(LEARNING_RATE),
             w.pooling,
             self.device,
             weights_dtype=DTYPES[w.dtype],

@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sharded_tbe._util.checks import check_choice, check_count
 from sharded_tbe.jobs.data.config import FeatureConfig, IdMode
 from sharded_tbe.jobs.data.hashing import hash_bytes, remainder
 from sharded_tbe.jobs.data.rows import Bags, offsets_of
-from sharded_tbe.tables import MAX_ROWS, check_choice, check_count
+from sharded_tbe.tables import MAX_ROWS
 
 MAX_ID_BYTES = 65_536
 # 2.87E+05; 1,024; thousands after no-break spaces; a typographic minus

@@ -6,10 +6,10 @@ import torch
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.backward import gradient_rows, gradients_at
 from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr
 from sharded_tbe.kernels.layout import KEY, PLACE
-from sharded_tbe.kernels.prepare import COUNTERS, HIGH, LOW, Prepared
+from sharded_tbe.kernels.lookup.backward import gradient_rows, gradients_at
+from sharded_tbe.kernels.lookup.prepare import COUNTERS, HIGH, LOW, Prepared
 from sharded_tbe.kernels.rows import Located, Store, describe, locate, read, table_of
 from sharded_tbe.kernels.tiles import shared_grid, tiles
 

@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.bounds import Faults, check_bags, check_ids, report, stretches
 from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr, Tile, cdiv
 from sharded_tbe.kernels.layout import (
     BAGS,
@@ -21,7 +20,8 @@ from sharded_tbe.kernels.layout import (
     TABLE,
     Ids,
 )
-from sharded_tbe.kernels.prepare import segment_of_bag, segment_of_id
+from sharded_tbe.kernels.lookup.bounds import Faults, check_bags, check_ids, report, stretches
+from sharded_tbe.kernels.lookup.prepare import segment_of_bag, segment_of_id
 from sharded_tbe.kernels.rows import Located, Store, describe, locate, read
 from sharded_tbe.kernels.tiles import tiles
 

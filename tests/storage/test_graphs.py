@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sharded_tbe.kernels.sort import Sorter
+from sharded_tbe.storage.graphs import Sorter
 
 
 class Uncaptured(Sorter):

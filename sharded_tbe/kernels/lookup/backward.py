@@ -15,7 +15,7 @@ import triton.language as tl
 from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr, Tile
 from sharded_tbe.kernels.layout import Layout
-from sharded_tbe.kernels.prepare import (
+from sharded_tbe.kernels.lookup.prepare import (
     COUNTERS,
     FIRST_CHUNK,
     HIGH,
@@ -26,10 +26,10 @@ from sharded_tbe.kernels.prepare import (
     WHOLE,
     Prepared,
 )
-from sharded_tbe.kernels.rounding import FORMATS
+from sharded_tbe.kernels.lookup.rounding import FORMATS
+from sharded_tbe.kernels.lookup.update import Step, begin, finish, for_triton, update_torch
 from sharded_tbe.kernels.rows import Store, describe, table_of
 from sharded_tbe.kernels.tiles import CHUNK, backward_grid, shared_grid, tiles
-from sharded_tbe.kernels.update import Step, begin, finish, for_triton, update_torch
 
 _CPU_BLOCK = 1 << 19  # elements updated at once, so that temporaries stay in the CPU's cache
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from sharded_tbe.kernels import Kernels
-from sharded_tbe.kernels.backward import Sums
 from sharded_tbe.kernels.layout import Layout
-from sharded_tbe.kernels.prepare import Prepared, Uses
+from sharded_tbe.kernels.lookup.backward import Sums
+from sharded_tbe.kernels.lookup.prepare import Prepared, Uses
 from sharded_tbe.kernels.rows import Store
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe.embedding.monitors import CacheReport
 from sharded_tbe.kernels.layout import Layout
 from sharded_tbe.optim import Optimizer
-from sharded_tbe.tables import BoundsCheck, Cache, Pooling, Table, check_choice, check_count
-from sharded_tbe.telemetry import CacheReport
+from sharded_tbe.tables import BoundsCheck, Cache, Pooling, Table
 
 MAX_TABLES = 2**20
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)

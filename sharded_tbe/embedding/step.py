@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from sharded_tbe.gradients import RowGradients, sum_by_row
-from sharded_tbe.inputs import Request
+from sharded_tbe.embedding.gradients import RowGradients, sum_by_row
+from sharded_tbe.embedding.inputs import Request
 from sharded_tbe.kernels import Kernels
-from sharded_tbe.kernels.bounds import Faults
 from sharded_tbe.kernels.layout import Ids
-from sharded_tbe.kernels.prepare import Prepared, Uses
-from sharded_tbe.kernels.update import Step
+from sharded_tbe.kernels.lookup.bounds import Faults
+from sharded_tbe.kernels.lookup.prepare import Prepared, Uses
+from sharded_tbe.kernels.lookup.update import Step
 from sharded_tbe.optim import Optimizer
+from sharded_tbe.sizing import Policy
 from sharded_tbe.storage.buffers import Storage, with_huge_pages
 from sharded_tbe.storage.cache import RowCache
-from sharded_tbe.storage.pipeline import Batch, Pipeline
-from sharded_tbe.tables import Policy
+from sharded_tbe.storage.inflight import Batch, Pipeline
 
 
 @dataclass

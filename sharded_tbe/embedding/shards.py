@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from sharded_tbe.module import TableBatchedEmbedding
+from sharded_tbe.embedding.module import TableBatchedEmbedding
 
 __all__ = ["TableShard"]
 

@@ -8,20 +8,21 @@ from typing import Any, Self
 
 import torch
 
-from sharded_tbe.inputs import Reader, read_counts
-from sharded_tbe.lookup import Lookup, Training
-from sharded_tbe.optim import SGD, Optimizer
-from sharded_tbe.settings import Settings, check_optimizer, resolve_device
-from sharded_tbe.storage.buffers import Memory, Storage
-from sharded_tbe.tables import BoundsCheck, Cache, Pooling, Table, check_count
-from sharded_tbe.telemetry import (
+from sharded_tbe._util.checks import check_count
+from sharded_tbe._util.log import InstanceLogger
+from sharded_tbe.embedding.inputs import Reader, read_counts
+from sharded_tbe.embedding.monitors import (
     BoundsMonitor,
     CacheMonitor,
     CacheReport,
     CacheStats,
-    instance_logger,
     log_tables,
 )
+from sharded_tbe.embedding.options import Settings, check_optimizer, resolve_device
+from sharded_tbe.embedding.step import Lookup, Training
+from sharded_tbe.optim import SGD, Optimizer
+from sharded_tbe.storage.buffers import Memory, Storage
+from sharded_tbe.tables import BoundsCheck, Cache, Pooling, Table
 
 __all__ = ["TableBatchedEmbedding"]
 
@@ -65,7 +66,7 @@ class TableBatchedEmbedding(torch.nn.Module):
         )  # fmt: skip
         rounds = stochastic_rounding and weights_dtype != torch.float32
         self._training = Training(optimizer, accumulate, rounds)
-        self.logger = instance_logger()
+        self.logger = InstanceLogger()
         self._build(resolve_device(device), None)
 
     def _build(self, device: torch.device, state: Mapping[str, torch.Tensor] | None) -> None:
@@ -289,7 +290,7 @@ class TableBatchedEmbedding(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__init__()
         self._settings, self._training, self.training, device, tensors = state["parts"]
-        self.logger = instance_logger()
+        self.logger = InstanceLogger()
         summary = self._training.summary
         self._build(device, tensors)
         self._training.summary = summary

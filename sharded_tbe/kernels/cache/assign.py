@@ -8,8 +8,7 @@ import torch
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, cdiv
-from sharded_tbe.kernels.policy import (
+from sharded_tbe.kernels.cache.score import (
     ADMITTED,
     EVICTIONS,
     WRITE_BACKS,
@@ -20,8 +19,9 @@ from sharded_tbe.kernels.policy import (
     entry_of,
     tally,
 )
+from sharded_tbe.kernels.cache.select import Pairs
+from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, cdiv
 from sharded_tbe.kernels.rows import PENDING, Store
-from sharded_tbe.kernels.selection import Pairs
 from sharded_tbe.kernels.tiles import IDS_BLOCK
 
 _LAST = tl.constexpr(2**15 - 1)

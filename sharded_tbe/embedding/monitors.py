@@ -1,43 +1,20 @@
 """A logger for each instance, and counters that are read without stalling a step."""
 
-import itertools
-import logging
-import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from sharded_tbe.kernels.bounds import Faults
+from sharded_tbe._util.log import InstanceLogger, report_steps
+from sharded_tbe.kernels.lookup.bounds import Faults
 from sharded_tbe.storage.buffers import Storage, gib
 from sharded_tbe.storage.cache import RowCache
 from sharded_tbe.storage.streams import Streams
 from sharded_tbe.tables import BoundsCheck
 
 __all__ = ["CacheReport", "CacheStats"]
-
-
-class InstanceLogger(logging.LoggerAdapter[logging.Logger]):
-    def __init__(self) -> None:
-        self.uuid = str(uuid.uuid4())
-        super().__init__(logging.getLogger("sharded_tbe"), {"uuid": self.uuid})
-
-    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, Any]:
-        rank = f" rank {dist.get_rank()}" if dist.is_available() and dist.is_initialized() else ""
-        return super().process(f"[{self.uuid}{rank}] {msg}", kwargs)
-
-
-def instance_logger() -> InstanceLogger:
-    """A logger that starts each line with a new uuid, and the rank if there is one."""
-    return InstanceLogger()
-
-
-def report_steps(first: int) -> Iterator[int]:
-    """For 100: 100, 200, ... 900, 1000, 2000, ... 9000, 10000, 20000, ..."""
-    return (first * 10**power * n for power in itertools.count() for n in range(1, 10))
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ from importlib import metadata
 
 import pytest
 
-from sharded_tbe.extras import require_torchrec
+from sharded_tbe._util.extras import require_torchrec
 
 
 def test_a_missing_torchrec_names_the_install_command(monkeypatch):

@@ -14,7 +14,7 @@ import triton.language as tl
 from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.launch import Aligned, Ptr, Tile
 from sharded_tbe.kernels.layout import KEY, PLACE, SEED, Place
-from sharded_tbe.kernels.rounding import round_torch, round_triton
+from sharded_tbe.kernels.lookup.rounding import round_torch, round_triton
 from sharded_tbe.kernels.rows import Located, Store, describe, locate, read, write
 
 

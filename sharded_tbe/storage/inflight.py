@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from sharded_tbe.kernels.layout import Ids
-from sharded_tbe.kernels.prepare import Prepared
+from sharded_tbe.kernels.lookup.prepare import Prepared
 from sharded_tbe.storage.cache import Admission, RowCache
 from sharded_tbe.storage.streams import CudaStreams, Streams
 

@@ -14,10 +14,10 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import add, load, store
+from sharded_tbe.kernels.cache.select import NEVER
 from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile, cdiv
 from sharded_tbe.kernels.layout import DIM, ENTRY, KEY, OFFSET, PLACE
 from sharded_tbe.kernels.rows import PENDING, Store, table_of
-from sharded_tbe.kernels.selection import NEVER
 from sharded_tbe.kernels.tiles import IDS_BLOCK
 
 MOST_USES = tl.constexpr(61)

@@ -9,13 +9,17 @@ from typing import Any
 import torch
 
 from sharded_tbe import optim
-from sharded_tbe.tables import BoundsCheck, Cache, Placement, Policy, check_count
+from sharded_tbe._util.checks import check_count
+from sharded_tbe.sizing import Placement, Policy
+from sharded_tbe.tables import BoundsCheck, Cache
 
-PLACEMENTS: dict[str, Placement] = {
-    "fused": "hbm",
-    "fused_uvm": "uvm",
-    "fused_uvm_caching": "cached",
+# The compute kernel that stands for each placement in a TorchRec plan.
+COMPUTE_KERNELS: dict[Placement, str] = {
+    "hbm": "fused",
+    "uvm": "fused_uvm",
+    "cached": "fused_uvm_caching",
 }
+PLACEMENTS = {kernel: placement for placement, kernel in COMPUTE_KERNELS.items()}
 DTYPES = {"FP32": torch.float32, "FP16": torch.float16, "BF16": torch.bfloat16}
 POLICIES: dict[str, Policy] = {"LRU": "lru", "LFU": "lfu"}
 BOUNDS_CHECKS: dict[str, BoundsCheck] = {
@@ -26,18 +30,6 @@ BOUNDS_CHECKS: dict[str, BoundsCheck] = {
     "IGNORE": "ignore",
     "V2_IGNORE": "ignore",
     "NONE": "ignore",
-}
-OPTIMIZERS: dict[str, Any] = {
-    "SGD": optim.SGD,
-    "EXACT_SGD": optim.SGD,
-    "EXACT_ADAGRAD": optim.Adagrad,
-    "ROWWISE_ADAGRAD": optim.RowwiseAdagrad,
-    "EXACT_ROWWISE_ADAGRAD": optim.RowwiseAdagrad,
-    "ADAM": optim.Adam,
-    "PARTIAL_ROWWISE_ADAM": optim.PartialRowwiseAdam,
-    "LAMB": optim.LAMB,
-    "PARTIAL_ROWWISE_LAMB": optim.PartialRowwiseLAMB,
-    "LARS_SGD": optim.LARS,
 }
 DECAY_MODES = {"NONE": None, "L2": "l2", "DECOUPLE": "decoupled"}
 HYPERPARAMETERS = ("eps", "beta1", "beta2", "weight_decay", "momentum", "eta", "max_norm")
@@ -64,7 +56,7 @@ ONLY_OFF = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class SharderOptions:
     """Arguments of `TableBatchedEmbedding` that FBGEMM lacks; every module gets them."""
 
     accumulate: int = 1
@@ -80,7 +72,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Settings:
+class FusedParams:
     """What one table's `fused_params` ask for."""
 
     optimizer: optim.Optimizer
@@ -90,12 +82,12 @@ class Settings:
     bounds_check: BoundsCheck
     placement: Placement
     cache_fraction: float | None
-    cache_changes: dict[str, Any]  # to the fields of `Options.cache`
+    cache_changes: dict[str, Any]  # to the fields of `SharderOptions.cache`
 
 
-def read_settings(
+def read_fused_params(
     table: str, data_type: Any, kernel: str, fused_params: Mapping[str, Any] | None
-) -> Settings:
+) -> FusedParams:
     """Read one table's settings; one that cannot be honoured is a ValueError that names it."""
     params = {
         key: value
@@ -118,7 +110,7 @@ def read_settings(
         if placement == "cached" and fraction is not None and not 0 < fraction <= 1:
             raise ValueError(f"cache_load_factor must be above 0 and at most 1, not {fraction}")
         cache_changes = _pop_cache_changes(params)
-        settings = Settings(
+        settings = FusedParams(
             optimizer=_pop_optimizer(params),
             weights_dtype=dtype,
             output_dtype=_choose("output_dtype", params.pop("output_dtype", "FP32"), DTYPES),
@@ -171,7 +163,7 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
             raise ValueError(f"{type(choice).__name__} has no {', '.join(sorted(unknown))}")
         return dataclasses.replace(choice, **values)
 
-    kind = _choose("optimizer", choice, OPTIMIZERS)
+    kind = _choose("optimizer", choice, optim.BY_FBGEMM_NAME)
     mode = params.pop("weight_decay_mode", "NONE")
     if kind is optim.RowwiseAdagrad:
         if getattr(mode, "name", mode) == "COUNTER":

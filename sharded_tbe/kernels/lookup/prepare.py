@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import add, halvings, last_at_most, load, store
-from sharded_tbe.kernels.bounds import check_bags, check_ids, stretches
 from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile, cdiv
 from sharded_tbe.kernels.layout import (
     BAGS,
@@ -28,6 +27,7 @@ from sharded_tbe.kernels.layout import (
     TABLE,
     Ids,
 )
+from sharded_tbe.kernels.lookup.bounds import check_bags, check_ids, stretches
 from sharded_tbe.kernels.rows import Store, table_of
 from sharded_tbe.kernels.tiles import CHUNK, IDS_BLOCK, SHORT_RUN
 

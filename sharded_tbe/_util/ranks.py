@@ -1,0 +1,68 @@
+"""How the ranks of a process group fail together, so that none is left waiting for another."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def is_first(group: dist.ProcessGroup | None) -> bool:
+    return not dist.is_initialized() or dist.get_rank(group) == 0
+
+
+def _alone(group: dist.ProcessGroup | None) -> bool:
+    return not dist.is_initialized() or dist.get_world_size(group) == 1
+
+
+def on_any_rank(flag: bool, group: dist.ProcessGroup | None) -> bool:
+    """Whether any rank passed True. On NCCL this waits for the current device."""
+    if _alone(group):
+        return flag
+    shared = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend(group) else "cuda")
+    dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
+    return bool(shared)
+
+
+@contextmanager
+def together(group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Run a block on every rank. If it fails on one, it fails on all.
+
+    A rank that fails leaves the block early, so the block must hold no collective that it could
+    then miss.
+    """
+    error = None
+    try:
+        yield
+    except Exception as raised:
+        error = raised
+    if not _alone(group) and on_any_rank(error is not None, group):
+        errors: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(errors, error and _for_other_ranks(error), group)
+        error = error or next(each for each in errors if each is not None)
+    if error is not None:
+        raise error
+
+
+def on_first_rank(work: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Run `work` on the group's first rank. Every rank returns its result, or raises its error."""
+    with together(group):
+        results: list[Any] = [work() if is_first(group) else None]
+    if not _alone(group):
+        dist.broadcast_object_list(results, group=group, group_src=0)
+    return results[0]
+
+
+def _for_other_ranks(error: Exception) -> Exception:
+    """A copy of `error` that can be sent, and that says where it was raised."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:  # An exception of a user's own class may hold anything.
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    if len(copy.args) == 1:
+        copy.args = (f"{copy.args[0]} (on rank {dist.get_rank()})",)
+    return copy

@@ -1,0 +1,1 @@
+"""The kernels of the cache: which rows miss, which slots they get, and moving them there."""

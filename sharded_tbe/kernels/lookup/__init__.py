@@ -1,0 +1,1 @@
+"""The kernels of a lookup, from checking its ids to updating its rows."""
