@@ -3,12 +3,12 @@
 `planners.torchrec` does the same for a TorchRec model.
 """
 
-from planners.explain import print_plan
 from planners.hardware import Costs, Hardware
-from planners.plan import Plan, TablePlan, load_plan, make_plan
-from planners.problem import RankEstimate
-from planners.profile import Profile
-from planners.shortfall import DoesNotFitError
+from planners.model.profile import Profile
+from planners.plan import Plan, RankEstimate, TablePlan, load_plan
+from planners.report.text import print_plan
+from planners.search.planning import make_plan
+from planners.search.shortfall import DoesNotFitError
 from planners.spec import Constraint, TableSpec, Training
 
 __all__ = [

@@ -15,7 +15,7 @@ from planners import (
     load_plan,
     make_plan,
 )
-from planners.layouts import Layout
+from planners.model.layouts import Layout
 from planners.spec import SHARDINGS
 
 TRAINING = Training(batch_size=4096)

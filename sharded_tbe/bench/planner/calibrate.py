@@ -8,7 +8,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from planners import Constraint, Costs, Hardware, Plan, Training, make_plan
-from planners.problem import Choice, Problem
+from planners.model.problem import Choice, Problem
 from sharded_tbe.bench.harness.timing import Timing
 from sharded_tbe.bench.harness.workloads import Feature, Workload
 from sharded_tbe.bench.planner.trial import Planned, table_specs, trial

@@ -14,7 +14,7 @@ from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from planners import Constraint, Plan, Profile, make_plan
-from planners.torchrec_tables import KERNELS
+from planners.torchrec.tables import KERNELS
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION
 

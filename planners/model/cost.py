@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from planners.hardware import Costs, Hardware
-from planners.layouts import Layout
-from planners.misses import Array, CacheModel, distinct, spread, zipf
-from planners.profile import TableProfile
+from planners.model.layouts import Layout
+from planners.model.misses import Array, CacheModel, distinct, spread, zipf
+from planners.model.profile import TableProfile
 from planners.spec import TableSpec, Training
 
 # What TableBatchedEmbedding allocates, in bytes. Tests hold these to the module itself.

@@ -14,8 +14,6 @@ from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerColle
 
 from planners.spec import SHARDINGS, Constraint, Placement
 
-__all__: list[str] = []
-
 KERNELS: dict[Placement, str] = {"hbm": "fused", "uvm": "fused_uvm", "cached": "fused_uvm_caching"}
 _PLACEMENTS = {kernel: placement for placement, kernel in KERNELS.items()} | {"dense": "hbm"}
 # States of each of FBGEMM's optimizers: (one a row, one a weight).

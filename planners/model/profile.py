@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 from scipy.special import gammainc
 
 from planners.files import read_document, write_text
-from planners.misses import RATES, Array, CacheModel, distinct, spread, zipf
+from planners.model.misses import RATES, Array, CacheModel, distinct, spread, zipf
 from planners.spec import Spec, check_names
 
 # Rows are binned by their uses in the sample: 1, 2, ... 8, then half doublings.

@@ -9,12 +9,13 @@ from functools import cached_property
 
 import numpy as np
 
-from planners.cost import staging_slots
 from planners.hardware import Hardware
-from planners.options import Candidate, Option, option
-from planners.packing import Packer
-from planners.problem import Choice, Problem, RankEstimate
-from planners.program import solve
+from planners.model.cost import staging_slots
+from planners.model.problem import Choice, Problem
+from planners.plan import RankEstimate
+from planners.search.options import Candidate, Option, option
+from planners.search.packing import Packer
+from planners.search.program import solve
 from planners.spec import Constraint
 
 # Work is bounded by counts, never by the clock, so that a plan always comes out the same.

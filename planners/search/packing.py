@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.layouts import Layout
-from planners.misses import Array
-from planners.options import Candidate, Option
-from planners.problem import Problem
-from planners.program import MARGIN
+from planners.model.layouts import Layout
+from planners.model.misses import Array
+from planners.model.problem import Problem
+from planners.search.options import Candidate, Option
+from planners.search.program import MARGIN
 
 NEVER = 1e9  # milliseconds
 

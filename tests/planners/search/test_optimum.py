@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from planners import Constraint, DoesNotFitError, Hardware, TableSpec, Training, make_plan
-from planners.problem import Choice, Problem
+from planners.model.problem import Choice, Problem
 
 SHARES = (0.02, 0.15, 0.4, 0.7, 1)  # of the HBM still spare, that a cache may take
 

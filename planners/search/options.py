@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planners.cost import FRACTIONS, MAX_SLOTS, Shards, cache_slots, staging_slots
-from planners.misses import Array
+from planners.model.cost import FRACTIONS, MAX_SLOTS, Shards, cache_slots, staging_slots
+from planners.model.misses import Array
 from planners.spec import Constraint, Placement
 
 

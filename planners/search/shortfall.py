@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 
 from planners.hardware import MAX_RANKS, Hardware
-from planners.problem import Problem
-from planners.search import Search
+from planners.model.problem import Problem
+from planners.search.search import Search
 from planners.spec import format_bytes
 
 PLENTY = 2**62

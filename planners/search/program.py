@@ -8,11 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import Bounds, LinearConstraint, milp
 from scipy.sparse import coo_array
 
-from planners.cost import staging_slots
 from planners.hardware import Hardware
-from planners.misses import Array
-from planners.options import Candidate, Option
-from planners.problem import Problem
+from planners.model.cost import staging_slots
+from planners.model.misses import Array
+from planners.model.problem import Problem
+from planners.search.options import Candidate, Option
 
 Index = NDArray[np.intp]
 

@@ -8,22 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
-
-try:
-    from torchrec.distributed import planner as stock
-    from torchrec.distributed import types
-except ImportError as error:
-    raise ImportError(
-        f"planning a TorchRec model needs TorchRec ({error}): pip install 'sharded-tbe[torchrec]'"
-    ) from error
+from torchrec.distributed import planner as stock
+from torchrec.distributed import types
 
 from planners.collective import on_first_rank
 from planners.hardware import Hardware
-from planners.layouts import Layout
-from planners.plan import Plan, TablePlan, make_plan
-from planners.profile import Profile
+from planners.model.layouts import Layout
+from planners.model.profile import Profile
+from planners.plan import Plan, TablePlan
+from planners.search.planning import make_plan
 from planners.spec import TableSpec, Training, check_names
-from planners.torchrec_tables import (
+from planners.torchrec.tables import (
     KERNELS,
     Found,
     configs_of,
@@ -31,8 +26,6 @@ from planners.torchrec_tables import (
     find_tables,
     states_of,
 )
-
-__all__ = ["ShardingPlanner", "profile_features", "to_sharding_plan"]
 
 _PASSED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
 _DENSE_COPIES = 6  # of each dense parameter: itself, gradient, DDP bucket, optimizer state, spare

@@ -12,7 +12,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from planners import Constraint, DoesNotFitError, Hardware
 from planners.torchrec import ShardingPlanner
 from sharded_tbe.distributed import embedding_modules, get_sharders
-from tests.planners.test_torchrec import bags
+from tests.planners.torchrec.test_planner import bags
 
 dist.init_process_group("gloo")
 hardware = Hardware(hbm="1GiB", host="1GiB", ranks=2, device="cpu")

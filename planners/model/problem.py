@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from planners.cost import Demand, Group, Shards, cache_slots, shards, staging_slots
 from planners.hardware import Hardware
-from planners.layouts import layouts
-from planners.misses import RATES, Array
-from planners.profile import Profile
+from planners.model.cost import Demand, Group, Shards, cache_slots, shards, staging_slots
+from planners.model.layouts import layouts
+from planners.model.misses import RATES, Array
+from planners.model.profile import Profile
+from planners.plan import RankEstimate
 from planners.spec import Constraint, Placement, TableSpec, Training, check_names
 
 MAX_TABLES = 20_000
@@ -25,33 +26,6 @@ class Choice:
     ranks: tuple[int, ...]
     placement: Placement
     cache_fraction: float | None = None
-
-
-@dataclass(frozen=True)
-class RankEstimate:
-    """One rank's predicted peak memory in bytes, and its embedding step in milliseconds."""
-
-    weight_bytes: int
-    optimizer_bytes: int
-    cache_bytes: int
-    """Slots and bookkeeping."""
-    batch_bytes: int
-    dense_bytes: int
-    host_bytes: int
-    cache_slots: int
-    misses: float
-    """Distinct rows a step."""
-    issue_ms: float
-    """CPU time to queue the step."""
-    lookup_ms: float
-    transfer_ms: float
-    exchange_ms: float
-    step_ms: float
-
-    @property
-    def hbm_bytes(self) -> int:
-        tables = self.weight_bytes + self.optimizer_bytes + self.cache_bytes
-        return tables + self.batch_bytes + self.dense_bytes
 
 
 class Problem:

@@ -5,8 +5,9 @@ import pytest
 from rich.console import Console
 
 from planners import Hardware, TableSpec, Training, make_plan, print_plan
-from planners.problem import Problem
-from planners.report import budget_sweep, write_report
+from planners.model.problem import Problem
+from planners.report import write_report
+from planners.report.charts import budget_sweep
 
 NAMES = ["<script>x</script>", "[red]$\\frac$", "_用户"]
 TABLES = [TableSpec(name=name, rows=10**7, dim=32, ids_per_bag=9, skew=1.1) for name in NAMES]

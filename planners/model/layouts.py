@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.misses import Array
+from planners.model.misses import Array
 from planners.spec import SHARDINGS, Constraint, Sharding, TableSpec
 
 _SEQUENCE = ("table_wise", "row_wise", "column_wise", "data_parallel")

@@ -1,0 +1,1 @@
+"""What the planner predicts: how often rows are used, cache misses, memory and time."""

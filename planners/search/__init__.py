@@ -1,0 +1,1 @@
+"""The search for the fastest plan that keeps the budgets."""
