@@ -35,7 +35,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show the tables' own l
 def train(config: Config, overrides: Overrides = None, verbose: Verbose = False) -> None:
     """Train a job, or continue it from its newest checkpoint."""
     job = load_job(config, overrides or ())
-    from sharded_tbe.jobs.train import train
+    from sharded_tbe.jobs.commands.train import train
 
     logger = logging.getLogger("sharded_tbe")
     logger.setLevel(logging.INFO if verbose else logging.WARNING)
@@ -48,7 +48,7 @@ def train(config: Config, overrides: Overrides = None, verbose: Verbose = False)
 def plan(config: Config, overrides: Overrides = None) -> None:
     """Place a job's tables and explain the plan, without allocating them."""
     job = load_job(config, overrides or ())
-    from sharded_tbe.jobs.plan import plan_command
+    from sharded_tbe.jobs.commands.plan import plan_command
 
     plan_command(job)
 
@@ -57,7 +57,7 @@ def plan(config: Config, overrides: Overrides = None) -> None:
 def export(config: Config, overrides: Overrides = None) -> None:
     """Quantize a job's newest checkpoint for serving."""
     job = load_job(config, overrides or ())
-    from sharded_tbe.jobs.export import export_command
+    from sharded_tbe.jobs.commands.export import export_command
 
     export_command(job)
 

@@ -59,7 +59,7 @@ def _write_files(folder: Path, rows: int) -> list[tuple[Path, int]]:
     import pyarrow.csv
     import pyarrow.parquet
 
-    from sharded_tbe.jobs.data.config import CRITEO_COLUMNS
+    from sharded_tbe.jobs.config.data import CRITEO_COLUMNS
     from sharded_tbe.jobs.data.synthetic import zipf
 
     random = np.random.default_rng(0)
@@ -90,8 +90,8 @@ def _measure(path: Path, rows: int, rounds: int) -> dict[str, Any]:
     import pyarrow.csv
     import pyarrow.parquet
 
+    from sharded_tbe.jobs.config.data import CRITEO_COLUMNS
     from sharded_tbe.jobs.data import DataConfig, Dataset
-    from sharded_tbe.jobs.data.config import CRITEO_COLUMNS
 
     sparse = CRITEO_COLUMNS[14:]
     config = DataConfig(format="criteo", path=str(path), eval_fraction=0, batch_size=8192)

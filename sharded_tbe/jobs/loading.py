@@ -10,7 +10,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 
 PACKAGE = Path(__file__).parent.parent
 MAX_PROBLEMS = 10

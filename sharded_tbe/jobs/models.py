@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sharded_tbe.jobs.config import Job, ModelConfig
+from sharded_tbe.jobs.config.job import Job, ModelConfig
 
 
 def _mlp(widths: Sequence[int]) -> nn.Sequential:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.loading import sections_in
 
 INTRODUCTION = """\

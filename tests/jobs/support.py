@@ -7,11 +7,11 @@ import torch.nn.functional as F
 import yaml
 
 from sharded_tbe import checkpoint
-from sharded_tbe.jobs.checkpoints import latest_checkpoint
 from sharded_tbe.jobs.data import Dataset
 from sharded_tbe.jobs.engines.base import Shard, initialize
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.models import build_model
+from sharded_tbe.jobs.training.resume import latest_checkpoint
 
 # 577 training rows: 9 batches of 64 and one of a single row, which leaves a second rank none.
 SMALL = """

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from sharded_tbe.jobs.config import ModelConfig
+from sharded_tbe.jobs.config.job import ModelConfig
 from sharded_tbe.jobs.engines import base
 from sharded_tbe.jobs.engines.base import Shard, initialize
 from sharded_tbe.jobs.models import DCN, DLRM, build_model

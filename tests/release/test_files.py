@@ -10,10 +10,10 @@ import safetensors.torch
 import torch
 
 from planners import Profile, load_plan
-from sharded_tbe.jobs.export import export
+from sharded_tbe.jobs.commands.export import export
+from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.plan import plan_job
-from sharded_tbe.jobs.train import train
 from sharded_tbe.serving import Lookup
 from tests.release.support import (
     LAST_STEP,

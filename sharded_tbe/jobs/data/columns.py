@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sharded_tbe._util.checks import check_choice, check_count
-from sharded_tbe.jobs.data.config import FeatureConfig, IdMode
+from sharded_tbe.jobs.config.data import FeatureConfig, IdMode
 from sharded_tbe.jobs.data.hashing import hash_bytes, remainder
 from sharded_tbe.jobs.data.rows import Bags, offsets_of
 from sharded_tbe.tables import MAX_ROWS

@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 
 from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data import stream
 from sharded_tbe.jobs.data.batch import Batch
-from sharded_tbe.jobs.data.config import DataConfig
 from sharded_tbe.jobs.data.files import Files, find_files
 from sharded_tbe.jobs.data.rows import Chunk, Rows, Source
 from sharded_tbe.jobs.data.synthetic import Synthetic

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.jobs.data import npy
+from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.columns import BadValueError, to_bags, to_dense, to_labels
-from sharded_tbe.jobs.data.config import DataConfig
-from sharded_tbe.jobs.data.formats import Block, File
-from sharded_tbe.jobs.data.parquet import ParquetFile
+from sharded_tbe.jobs.data.formats import npy
+from sharded_tbe.jobs.data.formats.base import Block, File
+from sharded_tbe.jobs.data.formats.parquet import ParquetFile
+from sharded_tbe.jobs.data.formats.text import TextFile
 from sharded_tbe.jobs.data.rows import Chunk, Rows
-from sharded_tbe.jobs.data.text import TextFile
 
 _BINARY: dict[str, type[File]] = {".parquet": ParquetFile, ".npy": npy.NpyFile}
 

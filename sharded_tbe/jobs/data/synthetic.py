@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from sharded_tbe.jobs.data.config import DataConfig
+from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.hashing import GOLDEN, mix, remainder
 from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows
 

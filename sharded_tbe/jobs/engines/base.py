@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sharded_tbe import Cache, TableBatchedEmbedding, checkpoint
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 
 INIT_BLOCK = 2**20  # elements that share a random stream

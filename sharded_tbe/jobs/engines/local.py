@@ -5,7 +5,7 @@ from torch import Tensor
 
 from planners import Plan
 from sharded_tbe import Table, TableBatchedEmbedding
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.engines.base import Engine, module_options
 

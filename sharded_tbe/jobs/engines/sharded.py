@@ -14,7 +14,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from planners import Plan
 from planners.torchrec import to_sharding_plan
 from sharded_tbe.distributed import embedding_modules, get_sharders
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.engines.base import Engine, module_options
 

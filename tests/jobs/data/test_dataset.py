@@ -10,7 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.jobs.data import DataConfig, Dataset, text
+from sharded_tbe.jobs.data import DataConfig, Dataset
+from sharded_tbe.jobs.data.formats import text
 from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows
 from tests.jobs.data.support import ROWS, open_data, rows_of, unpack
 

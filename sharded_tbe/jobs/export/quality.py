@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch, Dataset
-from sharded_tbe.jobs.export_deltas import ids_by_feature
+from sharded_tbe.jobs.export.deltas import ids_by_feature
 from sharded_tbe.jobs.metrics import ClickMetrics
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.quantize import dequantize

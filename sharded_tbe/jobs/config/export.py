@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from sharded_tbe.jobs.section import Section
+from sharded_tbe._util.documents import Section
 
 Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 

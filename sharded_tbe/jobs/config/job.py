@@ -19,10 +19,10 @@ from pydantic import (
 )
 
 from sharded_tbe import optim
-from sharded_tbe.jobs.data import DataConfig
-from sharded_tbe.jobs.export_config import ExportConfig
-from sharded_tbe.jobs.plan_config import PlannerConfig
-from sharded_tbe.jobs.section import Section
+from sharded_tbe._util.documents import Section
+from sharded_tbe.jobs.config.data import DataConfig
+from sharded_tbe.jobs.config.export import ExportConfig
+from sharded_tbe.jobs.config.planner import PlannerConfig
 from sharded_tbe.sizing import Placement, Policy
 from sharded_tbe.tables import MAX_DIM, MAX_ROWS
 

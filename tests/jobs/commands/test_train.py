@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from sharded_tbe import TableBatchedEmbedding
+from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.jobs.loading import load_job
-from sharded_tbe.jobs.train import train
 from tests.jobs.support import records, saved_weights, small_job, train_in_torch, write_config
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

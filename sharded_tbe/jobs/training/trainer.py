@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.engines.base import Engine, derive_seed
 from sharded_tbe.jobs.metrics import ClickMetrics

@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field
 
 from planners.hardware import MAX_RANKS, Costs
 from planners.spec import Constraint, Sharding
-from sharded_tbe.jobs.section import Section
+from sharded_tbe._util.documents import Section
 
 
 class PlannedTable(Constraint):

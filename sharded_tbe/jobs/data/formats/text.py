@@ -22,8 +22,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from sharded_tbe.jobs.data.config import CRITEO_COLUMNS, DataConfig
-from sharded_tbe.jobs.data.formats import Block, find_columns, fold, take
+from sharded_tbe.jobs.config.data import CRITEO_COLUMNS, DataConfig
+from sharded_tbe.jobs.data.formats.base import Block, find_columns, fold, take
 
 BLOCK_CHARS = 2**21
 SAMPLE_CHARS = 2**16

@@ -12,12 +12,12 @@ from rich.progress import track
 from torch import Tensor
 
 from sharded_tbe import checkpoint
-from sharded_tbe.jobs import checkpoints
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Dataset
-from sharded_tbe.jobs.export_deltas import ids_by_feature, outline
-from sharded_tbe.jobs.export_quality import HeldOut
+from sharded_tbe.jobs.export.deltas import ids_by_feature, outline
+from sharded_tbe.jobs.export.quality import HeldOut
 from sharded_tbe.jobs.models import build_model
+from sharded_tbe.jobs.training import resume
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot, StoredTable, Version
 from sharded_tbe.serving.quantize import row_bytes
@@ -34,7 +34,7 @@ def export_command(job: Job) -> None:
 
 def export(job: Job) -> dict[str, Any]:
     """Write the export, a part of a table at a time, and return its report."""
-    source = job.export.checkpoint or checkpoints.latest_checkpoint(job)
+    source = job.export.checkpoint or resume.latest_checkpoint(job)
     if source is None:
         raise FileNotFoundError(
             f"{job.output_dir} has no checkpoint: run `sharded-tbe train` with this output_dir "
@@ -89,7 +89,7 @@ def _check_settings(job: Job, extra: Any, source: str) -> None:
             f"{source} was not written by `sharded-tbe train`; export other weights with "
             "sharded_tbe.serving.export_tables"
         )
-    for change in checkpoints.changed_settings(extra["settings"], job):
+    for change in resume.changed_settings(extra["settings"], job):
         key = change.key
         free = key.startswith(("seed", "data.", "embeddings.", "optimizer.", "train."))
         free = (free and not _MEANING.fullmatch(key)) or key.endswith(".frozen")

@@ -4,19 +4,19 @@ import contextlib
 import signal
 from typing import Any
 
-from planners import Plan
+from planners import Plan, print_plan
 from sharded_tbe._util.extras import require_torchrec
-from sharded_tbe.jobs import checkpoints
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.commands.plan import plan_job
+from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Dataset
 from sharded_tbe.jobs.engines.base import Engine, initialize
 from sharded_tbe.jobs.engines.local import LocalEngine
-from sharded_tbe.jobs.loop import Loop
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.plan import plan_job, print_plan
 from sharded_tbe.jobs.ranks import Ranks, choose_device, join_ranks, launched_ranks
-from sharded_tbe.jobs.reporting import Reporter, Silent
-from sharded_tbe.jobs.trainer import Trainer
+from sharded_tbe.jobs.training import resume
+from sharded_tbe.jobs.training.loop import Loop
+from sharded_tbe.jobs.training.reporting import Reporter, Silent
+from sharded_tbe.jobs.training.trainer import Trainer
 
 
 def train(job: Job) -> dict[str, Any] | signal.Signals:
@@ -28,20 +28,20 @@ def train(job: Job) -> dict[str, Any] | signal.Signals:
             dataset, model = Dataset(job.data, job.feature_rows), build_model(job)
             dataset.rows("train")
             if ranks.rank == 0:
-                stack.enter_context(checkpoints.own_output_dir(job))
-            resumed, progress = checkpoints.find_resume(job)
+                stack.enter_context(resume.own_output_dir(job))
+            resumed, progress = resume.find_resume(job)
         plan = plan_job(job, ranks.size, ranks.device, dataset)
         if ranks.rank == 0:
             print_plan(plan)
         trainer = Trainer(job, model, _build_engine(job, plan, ranks), ranks)
         if resumed:
-            checkpoints.load(trainer, resumed)
+            resume.load(trainer, resumed)
         else:
             initialize(job, trainer.engine.shards())
         reporter: Reporter | Silent = Silent()
         with ranks.together():
             if ranks.rank == 0:
-                checkpoints.prune(job, job.checkpoint.keep if resumed else 0)
+                resume.prune(job, job.checkpoint.keep if resumed else 0)
                 (job.output_dir / "metrics.json").unlink(missing_ok=True)
                 rows = dataset.rows("train") * job.train.epochs
                 reporter = stack.enter_context(

@@ -8,8 +8,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sharded_tbe.jobs.data.config import DataConfig
-from sharded_tbe.jobs.data.formats import BLOCK_ROWS, Block, find_columns, row_place, take
+from sharded_tbe.jobs.config.data import DataConfig
+from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place, take
 
 
 class ParquetFile:

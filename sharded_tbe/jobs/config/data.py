@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from sharded_tbe.jobs.section import Section
+from sharded_tbe._util.documents import Section
 
 IdMode = Literal["hash", "verbatim", "modulo"]
 

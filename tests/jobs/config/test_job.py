@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 
 from sharded_tbe import optim
-from sharded_tbe.jobs.config import ScheduleConfig
+from sharded_tbe.jobs.config.job import ScheduleConfig
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.reference import reference
 from tests.jobs.support import SMALL, small_job
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def load_text(folder, text, *overrides):

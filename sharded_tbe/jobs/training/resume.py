@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from sharded_tbe import checkpoint
-from sharded_tbe.jobs.config import Job
-from sharded_tbe.jobs.reporting import writing
-from sharded_tbe.jobs.trainer import Trainer
+from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.jobs.training.reporting import writing
+from sharded_tbe.jobs.training.trainer import Trainer
 
 # The settings that shape the weights. Engine, ranks, placement and the job's length do not.
 SHAPING: dict[str, Any] = {

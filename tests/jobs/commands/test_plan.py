@@ -7,7 +7,7 @@ from planners import DoesNotFitError
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.plan import plan_command, plan_job
 
-CONFIGS = Path(__file__).resolve().parents[2] / "configs"
+CONFIGS = Path(__file__).resolve().parents[3] / "configs"
 CPU = torch.device("cpu")
 
 

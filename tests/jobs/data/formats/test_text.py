@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.jobs.data import text
+from sharded_tbe.jobs.data.formats import text
 from tests.jobs.data.support import CRITEO, open_data, read, row_of, rows_of
 
 CLEAN = "label,price,user,city\n1,2.5,3,Oslo\n0,,17,\n1,-4,3,Århus\n"

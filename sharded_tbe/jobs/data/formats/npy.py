@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.jobs.data.config import DataConfig
-from sharded_tbe.jobs.data.formats import BLOCK_ROWS, Block, find_columns, row_place
+from sharded_tbe.jobs.config.data import DataConfig
+from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place
 
 PARTS = ("_labels.npy", "_dense.npy", "_sparse.npy", "_sparse_multi_hot.npz")
 

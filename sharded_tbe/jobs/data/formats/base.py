@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.jobs.data.config import DataConfig
+from sharded_tbe.jobs.config.data import DataConfig
 
 BLOCK_ROWS = 16_384
 

@@ -13,7 +13,7 @@ from rich import progress
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from sharded_tbe.jobs.config import Job
+from sharded_tbe.jobs.config.job import Job
 
 LABELS = {
     "loss": "loss {:.4f}",

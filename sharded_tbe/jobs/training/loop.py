@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from sharded_tbe.jobs import checkpoints
-from sharded_tbe.jobs.checkpoints import Progress
 from sharded_tbe.jobs.data import Batch, Dataset
 from sharded_tbe.jobs.data.dataset import Split
-from sharded_tbe.jobs.export_deltas import DeltaWriter
+from sharded_tbe.jobs.export.deltas import DeltaWriter
 from sharded_tbe.jobs.ranks import launched_ranks
-from sharded_tbe.jobs.reporting import Reporter, Silent, write_text
-from sharded_tbe.jobs.trainer import Trainer
+from sharded_tbe.jobs.training import resume
+from sharded_tbe.jobs.training.reporting import Reporter, Silent, write_text
+from sharded_tbe.jobs.training.resume import Progress
+from sharded_tbe.jobs.training.trainer import Trainer
 
 
 @contextlib.contextmanager
@@ -202,6 +202,6 @@ class Loop:
         if self._saved_step != self.progress.step:
             self._report()  # a job that has diverged stops here, and keeps its good checkpoints
             self.progress.version = self.deltas.cut(self.progress.step)
-            checkpoints.save(self.trainer, self.progress)
+            resume.save(self.trainer, self.progress)
             self._saved_step = self.progress.step
             self._start_window()

@@ -11,10 +11,10 @@ import time
 import pytest
 import torch
 
-from sharded_tbe.jobs.checkpoints import latest_checkpoint, own_output_dir
-from sharded_tbe.jobs.train import train
+from sharded_tbe.jobs.commands.train import train
+from sharded_tbe.jobs.training.resume import latest_checkpoint, own_output_dir
+from tests.jobs.commands.test_train import CLOSE, assert_matches_torch, on
 from tests.jobs.support import records, saved_weights, small_job, write_config
-from tests.jobs.test_train import CLOSE, assert_matches_torch, on
 
 IN_RAM = "tables.item.placement=hbm", "tables.user.placement=hbm"  # no mapped files
 LONG = "train.epochs=6", "train.accumulate=2", "train.log_every=1", "optimizer.tables.name=adam"
@@ -42,7 +42,9 @@ def run_command(folder, overrides, file_limit):
 def start(tmp_path):
     """Starts the command in a process of its own, forked from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["sharded_tbe.cli", "sharded_tbe.jobs.train", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["sharded_tbe.cli", "sharded_tbe.jobs.commands.train", "torch._dynamo"]
+    )
     processes = []
 
     def start(*overrides, file_limit=None):

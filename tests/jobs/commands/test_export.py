@@ -9,13 +9,13 @@ import torch
 import yaml
 
 from sharded_tbe import checkpoint
-from sharded_tbe.jobs.checkpoints import latest_checkpoint
+from sharded_tbe.jobs.commands.export import export, export_command
+from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.jobs.data import Dataset
-from sharded_tbe.jobs.export import export, export_command
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.metrics import ClickMetrics
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.train import train
+from sharded_tbe.jobs.training.resume import latest_checkpoint
 from sharded_tbe.serving import Lookup, files
 from sharded_tbe.serving.files import Snapshot
 from tests.serving.oracle import stored
@@ -186,7 +186,7 @@ def test_mistakes_are_named(job):
 
 
 def test_quantizing_costs_little_auc_on_criteo(tmp_path, shared_data):
-    config = Path(__file__).parents[2] / "configs" / "criteo.yaml"
+    config = Path(__file__).parents[3] / "configs" / "criteo.yaml"
     data = shared_data / "criteo_kaggle_sample.tsv.gz"
     overrides = [f"data.path={data}", f"output_dir={tmp_path}", "device=cpu"]
     train(load_job(config, overrides))

@@ -1,0 +1,1 @@
+"""A running job: its loop, its steps, its reports and its checkpoints."""
