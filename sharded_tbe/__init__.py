@@ -4,8 +4,8 @@ from pathlib import Path
 
 from sharded_tbe import errors, optim
 from sharded_tbe.embedding.module import TableBatchedEmbedding
-from sharded_tbe.embedding.monitors import CacheReport, CacheStats
-from sharded_tbe.storage.buffers import Memory
+from sharded_tbe.embedding.statistics import CacheReport, CacheStats
+from sharded_tbe.storage.memory import Memory
 from sharded_tbe.tables import Cache, Table
 
 __all__ = [

@@ -23,3 +23,6 @@ SLOT_BOOKKEEPING_BYTES = 2 + 4 + 1
 # LFU halves its use counts once it has seen this many ids for each slot, and this many batches.
 # A row's count then spans a few turnovers of the cache, whatever the cache's size.
 IDS_PER_HALVING, BATCHES_PER_HALVING = 64, 8
+
+# The limits on a count of steps, and on the backward passes in one update.
+MAX_STEPS, MAX_ACCUMULATE = 2**62, 2**31

@@ -30,9 +30,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """The folder of sample data sets, which is not part of the repository."""
-    default = Path(__file__).resolve().parents[2] / "shared" / "data"
-    folder = Path(os.environ.get("SHARDED_TBE_DATA", default))
-    if not folder.is_dir():
-        pytest.skip(f"needs the sample data in {folder}")
-    return folder
+    """The folder of samples of public data sets, which is not part of the repository."""
+    if "SHARDED_TBE_DATA" not in os.environ:
+        pytest.skip("needs SHARDED_TBE_DATA to name a folder of sample data")
+    return Path(os.environ["SHARDED_TBE_DATA"])

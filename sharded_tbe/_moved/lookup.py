@@ -1,5 +1,5 @@
-"""Moved to `sharded_tbe.embedding.step`."""
+"""Moved to `sharded_tbe.embedding.updates`."""
 
-from sharded_tbe.embedding.step import Training
+from sharded_tbe.embedding.updates import UpdateState as Training
 
 __all__ = ["Training"]

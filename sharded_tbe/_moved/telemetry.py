@@ -1,5 +1,5 @@
-"""Moved to `sharded_tbe.embedding.monitors`."""
+"""Moved to `sharded_tbe.embedding.statistics`."""
 
-from sharded_tbe.embedding.monitors import CacheReport, CacheStats
+from sharded_tbe.embedding.statistics import CacheReport, CacheStats
 
 __all__ = ["CacheReport", "CacheStats"]

@@ -13,6 +13,8 @@ from torchrec.distributed.sharding.twrw_sharding import TwRwSparseFeaturesDist
 
 
 class _TakesEmpty:
+    """A copy of TorchRec's exchange that sends an empty batch on without splitting it."""
+
     _dist: Any
     _need_pos: bool
     _has_feature_processor: bool
@@ -45,11 +47,15 @@ class _TakesEmpty:
 
 
 class _ByRow(_TakesEmpty, RwSparseFeaturesDist):
+    """For row-wise sharding."""
+
     def _order(self, features: int) -> list[int]:
         return [*range(features)] * int(self._world_size)
 
 
 class _ByTableAndRow(_TakesEmpty, TwRwSparseFeaturesDist):
+    """For table-row-wise and grid sharding."""
+
     def _order(self, features: int) -> list[int]:
         return [number % features for number in self._sf_staggered_shuffle]
 

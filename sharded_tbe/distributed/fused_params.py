@@ -10,7 +10,8 @@ import torch
 
 from sharded_tbe import optim
 from sharded_tbe._util.checks import check_count
-from sharded_tbe.sizing import Placement, Policy
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import MAX_ACCUMULATE, Placement, Policy
 from sharded_tbe.tables import BoundsCheck, Cache
 
 # The compute kernel that stands for each placement in a TorchRec plan.
@@ -33,7 +34,7 @@ BOUNDS_CHECKS: dict[str, BoundsCheck] = {
 }
 DECAY_MODES = {"NONE": None, "L2": "l2", "DECOUPLE": "decoupled"}
 HYPERPARAMETERS = ("eps", "beta1", "beta2", "weight_decay", "momentum", "eta", "max_norm")
-WAYS = 32  # slots in one of FBGEMM's cache sets
+WAYS = 32  # The slots in one of FBGEMM's cache sets.
 
 # Keys that TorchRec consumes, or that switch on in FBGEMM what is always on here.
 WITHOUT_EFFECT = {
@@ -68,7 +69,7 @@ class SharderOptions:
     check_accesses: bool = False
 
     def __post_init__(self) -> None:
-        check_count("accumulate", self.accumulate, 1, 2**31)
+        check_count("accumulate", self.accumulate, 1, MAX_ACCUMULATE)
 
 
 @dataclass(frozen=True)
@@ -82,13 +83,13 @@ class FusedParams:
     bounds_check: BoundsCheck
     placement: Placement
     cache_fraction: float | None
-    cache_changes: dict[str, Any]  # to the fields of `SharderOptions.cache`
+    cache_changes: dict[str, Any]  # To the fields of `SharderOptions.cache`.
 
 
 def read_fused_params(
     table: str, data_type: Any, kernel: str, fused_params: Mapping[str, Any] | None
 ) -> FusedParams:
-    """Read one table's settings; one that cannot be honoured is a ValueError that names it."""
+    """Read one table's settings; one that cannot be honoured is an error that names it."""
     params = {
         key: value
         for key, value in (fused_params or {}).items()
@@ -108,7 +109,9 @@ def read_fused_params(
         )
         fraction = params.pop("cache_load_factor", None)
         if placement == "cached" and fraction is not None and not 0 < fraction <= 1:
-            raise ValueError(f"cache_load_factor must be above 0 and at most 1, not {fraction}")
+            raise InvalidValueError(
+                f"cache_load_factor must be above 0 and at most 1, not {fraction}"
+            )
         cache_changes = _pop_cache_changes(params)
         settings = FusedParams(
             optimizer=_pop_optimizer(params),
@@ -123,9 +126,11 @@ def read_fused_params(
             cache_changes=cache_changes if placement == "cached" else {},
         )
         if params:
-            raise ValueError(f"unknown or unsupported fused_params: {', '.join(sorted(params))}")
-    except ValueError as error:
-        raise ValueError(f"table {table!r}: {error}") from None
+            raise InvalidValueError(
+                f"unknown or unsupported fused_params: {', '.join(sorted(params))}"
+            )
+    except InvalidValueError as error:
+        raise InvalidValueError(f"table {table!r}: {error}") from None
     return settings
 
 
@@ -133,7 +138,7 @@ def _choose(key: str, value: Any, choices: Mapping[str, Any]) -> Any:
     """Look up a member of one of FBGEMM's or TorchRec's enums by its name."""
     name = str(getattr(value, "name", value))
     if name not in choices:
-        raise ValueError(f"{key} {name} is not supported; use one of {', '.join(choices)}")
+        raise InvalidValueError(f"{key} {name} is not supported; use one of {', '.join(choices)}")
     return choices[name]
 
 
@@ -160,7 +165,7 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
 
     if isinstance(choice, optim.Optimizer):
         if unknown := values.keys() - _fields(choice):
-            raise ValueError(f"{type(choice).__name__} has no {', '.join(sorted(unknown))}")
+            raise InvalidValueError(f"{type(choice).__name__} has no {', '.join(sorted(unknown))}")
         return dataclasses.replace(choice, **values)
 
     kind = _choose("optimizer", choice, optim.BY_FBGEMM_NAME)
@@ -168,7 +173,9 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
     if kind is optim.RowwiseAdagrad:
         if getattr(mode, "name", mode) == "COUNTER":
             if "counter_based_regularization" not in params:
-                raise ValueError("weight_decay_mode COUNTER needs counter_based_regularization")
+                raise InvalidValueError(
+                    "weight_decay_mode COUNTER needs counter_based_regularization"
+                )
             kind = optim.CounterRowwiseAdagrad
             counter = params.pop("counter_based_regularization")
             values |= _counter_values(counter)
@@ -182,7 +189,7 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
 
 def _counter_values(counter: Any) -> dict[str, Any]:
     if counter.grad_sum_decay.name != "NO_DECAY":
-        raise ValueError(f"grad_sum_decay {counter.grad_sum_decay.name} is not supported")
+        raise InvalidValueError(f"grad_sum_decay {counter.grad_sum_decay.name} is not supported")
     return {
         "counter_halflife": counter.counter_halflife,
         "adjustment_iter": counter.adjustment_iter,

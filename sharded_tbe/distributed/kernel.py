@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from sharded_tbe.distributed.fused_params import (
 )
 from sharded_tbe.embedding.module import TableBatchedEmbedding
 from sharded_tbe.embedding.shards import check_window_closed, drop_window
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.storage.host import HostMemory
 from sharded_tbe.tables import Table
 
@@ -36,7 +37,7 @@ class Site:
 
     pg: dist.ProcessGroup | None
     device: torch.device
-    sharding_type: ShardingType | None  # the row-wise ones turn mean pooling into a sum
+    sharding_type: ShardingType | None  # The row-wise ones turn mean pooling into a sum.
     options: SharderOptions
     frozen: Set[str]
 
@@ -83,6 +84,7 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
             bounds_check=shared.bounds_check,
             **options,
         )
+        self._weights_dtype = shared.weights_dtype
         self._views_out = False
         # TorchRec draws the weights here and again in `init_fn`. So do we: one seed, one model.
         self.init_parameters()
@@ -98,7 +100,8 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
             weights = None
         output = self.tbe(features.values(), features.offsets(), weights, _batch_sizes(features))
         if torch.is_grad_enabled() and not output.requires_grad:
-            output.requires_grad_()  # a rank of frozen tables still joins the backward collectives
+            # A rank of frozen tables must still join the backward pass's collectives.
+            output.requires_grad_()
         return output
 
     def prefetch(self, features: KeyedJaggedTensor) -> None:
@@ -170,7 +173,7 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
     def update_hyper_parameters(self, values: Mapping[str, float]) -> None:
         # As in FBGEMM, an optimizer ignores the hyperparameters of the others.
         if unknown := values.keys() - {"lr", *HYPERPARAMETERS}:
-            raise ValueError(
+            raise InvalidValueError(
                 f"unknown or unsupported hyperparameters: {', '.join(sorted(unknown))}"
             )
         optimizer: Any = self.tbe.optimizer
@@ -184,17 +187,33 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         logical_table_ids: torch.Tensor,
         buffer_ids: torch.Tensor,
     ) -> None:
-        """Zero the state of rows that managed collision evicts; it then writes their weights."""
+        """Zero the state of rows that TorchRec's own managed-collision sharders evict.
+
+        They then write the weights through views, so unlike `reset_rows` this flushes the cache.
+        """
         states = self.get_optimizer_state()
         bounds = itertools.pairwise(pruned_indices_offsets.tolist())
         for table, (start, stop) in zip(logical_table_ids.tolist(), bounds, strict=True):
             for state in states[table].values():
                 state[pruned_indices[start:stop]] = 0
 
+    def reset_rows(
+        self, number: int, ids: torch.Tensor, init: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        """Give rows of shard `number` new weights, and no optimizer state."""
+        self._await_writes()
+        table, dtype = self.tbe.tables[number], self._weights_dtype
+        with torch.no_grad():
+            drawn = init(ids.new_zeros(len(ids), table.dim, dtype=dtype))
+        distinct, lines = ids.unique(return_inverse=True)
+        weights = drawn.new_empty(len(distinct), table.dim).index_put_((lines,), drawn)
+        state = () if table.frozen or self.tbe.optimizer is None else self.tbe.optimizer.state
+        self.tbe.write_rows(table.name, distinct, weights, dict.fromkeys(state, 0))
+
     def _shard_name(self, table: ShardedEmbeddingTable) -> str:
         if self.table_name_to_count[table.name] == 1:
             return table.name
-        start = table.local_metadata.shard_offsets[1]
+        _, start = table.local_metadata.shard_offsets
         return f"{table.name}[:, {start}:{start + table.local_cols}]"
 
     def _table_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -237,7 +256,8 @@ class _MappedMemory:
     """Device-mapped host memory, which unified addressing lets a GPU use at the same address."""
 
     def __init__(self, view: torch.Tensor, host: HostMemory) -> None:
-        self.owners = view, host  # the memory, and its mapping: a state dict may outlive its model
+        # A state dict may outlive its model, so this keeps the memory and its mapping.
+        self.owners = view, host
         self.__cuda_array_interface__ = {
             "shape": (view.nbytes,),
             "typestr": "|u1",
@@ -257,7 +277,7 @@ def _on_device(view: torch.Tensor, module: TableBatchedEmbedding) -> torch.Tenso
         return view
     if view.numel() == 0:
         return torch.empty_like(view, device=device)
-    memory = torch.as_tensor(_MappedMemory(view, module._storage.host), device=device)
+    memory = torch.as_tensor(_MappedMemory(view, module._runtime.storage.host), device=device)
     return memory.view(view.dtype).view(view.shape)
 
 

@@ -47,8 +47,8 @@ class LookupMixin:
     def _split(self, features: KeyedJaggedTensor) -> list[KeyedJaggedTensor]:
         """Each group's features. A module knows a prefetch by its tensors, so keep to those."""
         if len(self._emb_modules) == 1:
-            features.offsets()  # computed once, and kept
-            return [copy.copy(features)]  # TorchRec replaces a weighted group's weights
+            features.offsets()  # This computes them once, and the copies share them.
+            return [copy.copy(features)]  # TorchRec replaces a weighted group's weights.
         groups = self._prefetched.pop(features, None)
         if groups is None:
             return features.split(self._feature_splits)
@@ -59,6 +59,8 @@ class LookupMixin:
 
 
 class PooledLookup(LookupMixin, GroupedPooledEmbeddingsLookup):
+    """The lookups of an `EmbeddingBagCollection`."""
+
     def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
         if not self._emb_modules:
             return super().forward(sparse_features)
@@ -72,6 +74,8 @@ class PooledLookup(LookupMixin, GroupedPooledEmbeddingsLookup):
 
 
 class SequenceLookup(LookupMixin, GroupedEmbeddingsLookup):
+    """The lookups of an `EmbeddingCollection`."""
+
     def forward(self, sparse_features: KeyedJaggedTensor) -> torch.Tensor:
         if not self._emb_modules:
             return super().forward(sparse_features)

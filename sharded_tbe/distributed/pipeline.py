@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,6 +20,9 @@ from torchrec.distributed.types import NoWait
 from sharded_tbe.distributed.lookups import LookupMixin
 from sharded_tbe.distributed.sharders import collections, embedding_modules
 from sharded_tbe.embedding.shards import drop_window
+from sharded_tbe.errors import InvalidValueError
+
+_QUEUED_BATCHES = 3  # One trains, one has its rows fetched, and one has its ids exchanged.
 
 
 @dataclass
@@ -30,6 +33,13 @@ class _Entry:
     context: TrainPipelineContext
     sending: bool = False
     prefetched: bool = False
+
+
+class _Forwards(NamedTuple):
+    """The two `forward` functions of a sharded module."""
+
+    own: Any
+    pipelined: Any  # This takes the ids that the pipeline has exchanged.
 
 
 class PrefetchPipeline(TrainPipeline):
@@ -52,7 +62,9 @@ class PrefetchPipeline(TrainPipeline):
         super().__init__()
         windows = {collection.options.accumulate for collection in collections(model)}
         if len(windows) > 1:
-            raise ValueError(f"the model's sharders disagree on accumulate: {sorted(windows)}")
+            raise InvalidValueError(
+                f"the model's sharders disagree on accumulate: {sorted(windows)}"
+            )
         self.pending_gradients = 0
         self._accumulate = max(windows, default=1)
         self._model = model
@@ -64,22 +76,24 @@ class PrefetchPipeline(TrainPipeline):
         self._dist_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
         self._queue: deque[_Entry] = deque()
         self._exhausted: Iterator[Any] | None = None
-        # Each pipelined module, with its own forward and the one that takes exchanged ids.
-        self._modules: dict[Any, tuple[Any, Any]] | None = None
+        self._modules: dict[Any, _Forwards] | None = None  # Known after the first batch.
 
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
         """Run one batch and return its output; raise StopIteration when none is left."""
         queue = self._queue
-        while len(queue) < 3 and self._enqueue(dataloader_iter):
+        while len(queue) < _QUEUED_BATCHES and self._enqueue(dataloader_iter):
             pass
         if not queue:
             raise StopIteration
         with self._attached():
-            for entry in list(queue)[:2]:
-                self._prefetch(entry)
-            if len(queue) > 2:
-                self._start_sending(queue[2])
-            current = queue.popleft()
+            current, upcoming, arriving = [*queue, None, None][:_QUEUED_BATCHES]
+            assert current is not None
+            self._prefetch(current)
+            if upcoming is not None:
+                self._prefetch(upcoming)
+            if arriving is not None:
+                self._start_sending(arriving)
+            queue.popleft()
             training = self._model.training
             if training and not self.pending_gradients:
                 self._optimizer.zero_grad()
@@ -88,8 +102,8 @@ class PrefetchPipeline(TrainPipeline):
                 module.forward.set_context(current.context)
             losses, output = self._forward(current.batch)
             # This waits on the host for sizes, so it comes once the device has work to do.
-            if len(queue) > 1:
-                self._send_ids(queue[1])
+            if arriving is not None:
+                self._send_ids(arriving)
             if training:
                 torch.sum(losses, dim=0).backward()
                 self.pending_gradients += 1
@@ -173,14 +187,17 @@ class PrefetchPipeline(TrainPipeline):
             modules, _, own, _, _ = _rewrite_model(
                 self._model, first.context, self._dist_stream, first.batch
             )
-            self._modules = {m: (f, m.forward) for m, f in zip(modules, own, strict=True)}
+            self._modules = {
+                module: _Forwards(own=forward, pipelined=module.forward)
+                for module, forward in zip(modules, own, strict=True)
+            }
         try:
-            for module, (_, pipelined) in self._modules.items():
-                vars(module).update(forward=pipelined, is_pipelined=True)
+            for module, forwards in self._modules.items():
+                vars(module).update(forward=forwards.pipelined, is_pipelined=True)
             yield
         finally:
-            for module, (forward, _) in self._modules.items():
-                vars(module).update(forward=forward, is_pipelined=False)
+            for module, forwards in self._modules.items():
+                vars(module).update(forward=forwards.own, is_pipelined=False)
 
 
 def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:

@@ -15,19 +15,19 @@ from torchrec.distributed.embeddingbag import (
     _apply_mean_pooling,
 )
 from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
-from torchrec.distributed.mc_embedding import ManagedCollisionEmbeddingCollectionSharder
-from torchrec.distributed.mc_embeddingbag import ManagedCollisionEmbeddingBagCollectionSharder
 from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import ModuleSharder, ShardingEnv, ShardingEnv2D, ShardingType
 from torchrec.modules.embedding_configs import PoolingType
 from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
+from sharded_tbe.distributed.collisions import CollisionBagSharder, CollisionSequenceSharder
 from sharded_tbe.distributed.empty import taking_empty_batches
 from sharded_tbe.distributed.fused_params import PLACEMENTS, SharderOptions, read_fused_params
 from sharded_tbe.distributed.kernel import Site, TorchRecKernel
 from sharded_tbe.distributed.lookups import LookupMixin, PooledLookup, SequenceLookup
 from sharded_tbe.distributed.means import MeanDivisor
 from sharded_tbe.embedding.module import TableBatchedEmbedding
+from sharded_tbe.errors import InvalidValueError
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def get_sharders(
     """
     names = [field.name for field in dataclasses.fields(SharderOptions)]
     if unknown := options.keys() - set(names):
-        raise ValueError(
+        raise InvalidValueError(
             f"get_sharders has no option {', '.join(sorted(unknown))}: its options are "
             f"{', '.join(names)}, and FBGEMM's arguments go in fused_params"
         )
@@ -72,8 +72,8 @@ def get_sharders(
         bags,
         sequences,
         FeatureProcessedEmbeddingBagCollectionSharder(bags, **comms),
-        ManagedCollisionEmbeddingBagCollectionSharder(bags, **comms),
-        ManagedCollisionEmbeddingCollectionSharder(sequences, **comms),
+        CollisionBagSharder(bags, **comms),
+        CollisionSequenceSharder(sequences, **comms),
     ]
     return list({sharder.module_type: sharder for sharder in sharders}.values())
 
@@ -106,7 +106,7 @@ class CollectionMixin:
         **kw: Any,
     ) -> None:
         if isinstance(env, ShardingEnv2D):
-            raise ValueError(
+            raise InvalidValueError(
                 "DMPCollection (2D parallelism) is not supported: it finds tables by FBGEMM's "
                 "class, and would never synchronize the replicas of ours"
             )
@@ -156,6 +156,8 @@ class CollectionMixin:
 
 
 class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
+    """A sharded `EmbeddingBagCollection` on our kernels."""
+
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
             self._add_lookup(PooledLookup, name, sharding)
@@ -193,13 +195,15 @@ class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
 
     def _divide(self, ctx: Any, awaitable: Any) -> Any:
         if self._mean_divisor is not None:
-            if ctx.divisor is None:  # managed collision exchanges its ids without `input_dist`
-                raise ValueError("mean pooling is not supported under managed collision")
+            if ctx.divisor is None:  # Managed collision exchanges its ids without `input_dist`.
+                raise InvalidValueError("mean pooling is not supported under managed collision")
             awaitable.callbacks.append(partial(_apply_mean_pooling, divisor=ctx.divisor))
         return awaitable
 
 
 class SequenceCollection(CollectionMixin, ShardedEmbeddingCollection):
+    """A sharded `EmbeddingCollection` on our kernels."""
+
     def _create_lookups(self) -> None:
         for name, sharding in self._sharding_type_to_sharding.items():
             self._add_lookup(SequenceLookup, name, sharding)
@@ -243,11 +247,15 @@ class SharderMixin:
 
 
 class BagSharder(SharderMixin, EmbeddingBagCollectionSharder):
+    """Shards an `EmbeddingBagCollection`."""
+
     def _collection(self, *args: Any, **kwargs: Any) -> CollectionMixin:
         return BagCollection(*args, **kwargs)
 
 
 class SequenceSharder(SharderMixin, EmbeddingCollectionSharder):
+    """Shards an `EmbeddingCollection`."""
+
     def _collection(self, *args: Any, **kwargs: Any) -> CollectionMixin:
         return SequenceCollection(*args, use_index_dedup=self._use_index_dedup, **kwargs)
 
@@ -256,10 +264,10 @@ def _check_table(config: Any, info: Any) -> None:
     plan, table = info.param_sharding, f"table {config.name!r}"
     for flag in UNSUPPORTED_TABLE_FLAGS:
         if getattr(config, flag, False):
-            raise ValueError(f"{table}: {flag} is not supported")
+            raise InvalidValueError(f"{table}: {flag} is not supported")
     if plan.compute_kernel == DENSE:
         if not info.param.requires_grad:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{table}: requires_grad=False needs a fused compute kernel, not dense"
             )
         if plan.sharding_type != ShardingType.DATA_PARALLEL.value:
@@ -268,5 +276,6 @@ def _check_table(config: Any, info: Any) -> None:
     read_fused_params(config.name, config.data_type, plan.compute_kernel, info.fused_params)
     widths: dict[int, int] = {}
     for shard in plan.sharding_spec.shards:
-        if widths.setdefault(shard.placement.rank(), shard.shard_sizes[1]) != shard.shard_sizes[1]:
-            raise ValueError(f"{table}: its column shards on one rank must be equally wide")
+        _, width = shard.shard_sizes
+        if widths.setdefault(shard.placement.rank(), width) != width:
+            raise InvalidValueError(f"{table}: its column shards on one rank must be equally wide")

@@ -20,7 +20,8 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from sharded_tbe.distributed.kernel import TorchRecKernel
-from sharded_tbe.embedding.shards import TableShard, module_shards
+from sharded_tbe.embedding.shards import ShardPosition, TableShard, module_shards
+from sharded_tbe.errors import InvalidValueError
 
 BAGS = (EmbeddingBagCollection, ShardedEmbeddingBagCollection)
 COLLECTIONS = (*BAGS, EmbeddingCollection, ShardedEmbeddingCollection)
@@ -49,34 +50,57 @@ def collection_shards(collection: Any) -> Iterator[TableShard]:
 
 
 def _kernel_shards(kernel: Any) -> Iterator[TableShard]:
-    places = []
-    for table in kernel.config.embedding_tables:
-        row, column = table.local_metadata.shard_offsets if table.local_metadata else (0, 0)
-        rows = table.global_metadata.size[0] if table.global_metadata else table.num_embeddings
-        places.append((table.name, rows, table.embedding_dim, row, column))
+    positions = [_position(table) for table in kernel.config.embedding_tables]
     if isinstance(kernel, TorchRecKernel):
         kernel.release_views()
-        yield from module_shards(kernel.tbe, places)
-        return
+        yield from module_shards(kernel.tbe, positions)
+    elif isinstance(kernel.emb_module, SplitTableBatchedEmbeddingBagsCodegen):
+        yield from _fbgemm_shards(kernel.emb_module, positions)
+    elif isinstance(kernel, BatchedDenseEmbedding | BatchedDenseEmbeddingBag):
+        for position, weight in zip(positions, kernel.split_embedding_weights(), strict=True):
+            yield TableShard(**position._asdict(), weight=weight.detach())
+    else:
+        names = ", ".join(repr(position.name) for position in positions)
+        raise InvalidValueError(f"table {names}: cannot checkpoint a {type(kernel).__name__}")
 
-    module = kernel.emb_module
-    step, set_step = None, None
-    states: list[dict[str, torch.Tensor]] = [{} for _ in places]
-    if isinstance(module, SplitTableBatchedEmbeddingBagsCodegen):
-        module.flush()
-        step, set_step = int(module.iter), partial(_set_step, module)
-        states = module.get_optimizer_state() or states
-    elif not isinstance(kernel, BatchedDenseEmbedding | BatchedDenseEmbeddingBag):
-        raise ValueError(f"table {places[0][0]!r}: cannot checkpoint a {type(kernel).__name__}")
-    weights = kernel.split_embedding_weights()
-    for (name, rows, dim, row, column), weight, state in zip(places, weights, states, strict=True):
+
+def _position(table: Any) -> ShardPosition:
+    row, column = table.local_metadata.shard_offsets if table.local_metadata else (0, 0)
+    rows = table.num_embeddings
+    if table.global_metadata:
+        rows, _ = table.global_metadata.size
+    return ShardPosition(table.name, rows, table.embedding_dim, row, column)
+
+
+def _fbgemm_shards(
+    module: SplitTableBatchedEmbeddingBagsCodegen, positions: list[ShardPosition]
+) -> Iterator[TableShard]:
+    module.flush()
+    weights = module.split_embedding_weights()
+    states = module.get_optimizer_state() or [{} for _ in positions]
+    for position, weight, state in zip(positions, weights, states, strict=True):
         state.pop("iter", None)
-        yield TableShard(name, rows, dim, weight.detach(), row, column, state, step, set_step)
+        yield TableShard(
+            **position._asdict(),
+            weight=weight.detach(),
+            state=state,
+            step=int(module.iter),
+            set_step=partial(_set_step, module),
+            reader=partial(_read_after_flush, module, weight.detach()),
+        )
+
+
+def _read_after_flush(
+    module: SplitTableBatchedEmbeddingBagsCodegen, weight: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    module.flush()  # FBGEMM has no way to read a row from its cache.
+    return weight[ids.to(weight.device)]
 
 
 def _set_step(module: SplitTableBatchedEmbeddingBagsCodegen, step: int) -> None:
     module.iter.fill_(step)
-    module.iter_cpu.fill_(step)  # the copy that FBGEMM reads; set_optimizer_step leaves it stale
+    # This is the copy that FBGEMM reads, and its `set_optimizer_step` leaves it stale.
+    module.iter_cpu.fill_(step)
 
 
 def prepare_writes(collection: Any, keep_gradients: bool) -> None:

@@ -8,39 +8,44 @@ from typing import NamedTuple
 
 import torch
 
-from sharded_tbe.kernels import Kernels
+from sharded_tbe.kernels.buffers import Buffers, Workspace
 from sharded_tbe.kernels.layout import Layout
-from sharded_tbe.kernels.lookup.backward import Sums
-from sharded_tbe.kernels.lookup.prepare import Prepared, Uses
-from sharded_tbe.kernels.rows import Store
+from sharded_tbe.kernels.lookup.backward import Gradients, RowSums
+from sharded_tbe.kernels.lookup.linearize import Linearized
+from sharded_tbe.kernels.lookup.runs import Prepared
+from sharded_tbe.kernels.ops import ops_for
 
 
 class RowGradients(NamedTuple):
-    keys: torch.Tensor  # distinct and sorted
-    values: torch.Tensor  # [keys, max_dim]
+    """The summed gradient of each row that some batches used."""
+
+    keys: torch.Tensor  # Distinct and sorted.
+    values: torch.Tensor  # `[keys, max_dim]`, in fp32.
 
     def plus(self, other: "RowGradients") -> "RowGradients":
         keys, lines = torch.cat([self.keys, other.keys]).unique(return_inverse=True)
-        values = self.values.new_zeros(len(keys), self.values.shape[1])
-        values[lines[: len(self.keys)]] = self.values
-        values.index_add_(0, lines[len(self.keys) :], other.values)  # one add a line, so in order
+        own_lines, other_lines = lines.split([len(self.keys), len(other.keys)])
+        values = self.values.new_zeros(len(keys), self.values.size(1))
+        values[own_lines] = self.values
+        # No line is added to twice, so the result does not depend on the order of the adds.
+        values.index_add_(0, other_lines, other.values)
         return RowGradients(keys, values)
 
-    def as_uses(self, layout: Layout) -> Uses:
+    def as_batch(self, layout: Layout) -> Linearized:
         """A batch that uses each row once, and whose output's gradient is `values`."""
         lines = torch.arange(len(self.keys), device=self.keys.device)
-        return Uses(self.keys, lines * (layout.max_dim // layout.vector))
+        return Linearized(self.keys, lines * (layout.max_dim // layout.vector))
 
     def sparse(self, layout: Layout, weights: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
         """A gradient for each of the user's tables, on its device and in its type."""
         gradients: list[torch.Tensor | None] = [None] * len(weights)
-        for place, span in layout.split(self.keys):
-            table = weights[place.number]
-            if table.requires_grad:
-                gradients[place.number] = torch.sparse_coo_tensor(
-                    (self.keys[span].long() - place.key)[None].to(table.device),
-                    self.values[span, : place.dim].to(table).contiguous(),
-                    table.shape,
+        for table, span in layout.split(self.keys):
+            weight = weights[table.number]
+            if weight.requires_grad:
+                gradients[table.number] = torch.sparse_coo_tensor(
+                    (self.keys[span].long() - table.first_key)[None].to(weight.device),
+                    self.values[span, : table.dim].to(weight).contiguous(),
+                    weight.shape,
                     is_coalesced=True,
                     check_invariants=False,
                 )
@@ -48,12 +53,13 @@ class RowGradients(NamedTuple):
 
 
 def sum_by_row(
-    kernels: Kernels, rows: Store, batch: Prepared, grad: torch.Tensor, scales: torch.Tensor | None
+    buffers: Buffers, batch: Prepared, gradients: Gradients, workspace: Workspace
 ) -> RowGradients:
-    layout = rows.layout
-    keys, ranks = batch.keys.unique_consecutive(return_inverse=True)
+    layout = buffers.layout
+    keys, lines = batch.keys.unique_consecutive(return_inverse=True)
     keys = keys[keys < layout.trained_rows]
-    values = grad.new_zeros(len(keys), layout.max_dim, dtype=torch.float32)
+    values = keys.new_zeros(len(keys), layout.max_dim, dtype=torch.float32)
     if len(keys):
-        kernels.backward(rows, batch, grad, scales, Sums(values, ranks, layout.max_dim))
+        sums = RowSums(values, lines, stride=layout.max_dim)
+        ops_for(buffers.device).backward(buffers, batch, gradients, sums, workspace)
     return RowGradients(keys, values)

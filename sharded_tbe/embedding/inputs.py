@@ -1,146 +1,179 @@
-"""Turns a call's arguments into checked `Ids`, and names them so that a prefetch can be found."""
+"""Checks a call's arguments, for training and serving alike, and turns them into `Ids`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from sharded_tbe.kernels.layout import Ids, Layout, Segments, Sizes
-from sharded_tbe.storage.buffers import Storage
+from sharded_tbe._util.compat import current_stream_handle
+from sharded_tbe.errors import InvalidTypeError, InvalidValueError
+from sharded_tbe.kernels.batch import BatchSizes, Ids, Segments, cut_into_segments
+from sharded_tbe.kernels.layout import Layout
 
-MAX_IDS = 2**30 - 1  # and as many bags, in one call
+ID_TYPES = (torch.int32, torch.int64)
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+MAX_IDS = 2**30 - 1  # In one call, and as many bags.
 _KEPT_SEGMENTS = 64
 
 
-class Request(NamedTuple):
-    ids: Ids
-    scales: torch.Tensor | None
-    given: tuple[torch.Tensor, torch.Tensor]
-    sizes: Sizes
-
-    def identity(self) -> Hashable:
-        """Equal for the same memory, unchanged. None if a change could not be seen."""
-        if self.given[0].is_inference() or self.given[1].is_inference():
-            return None
-        marks = [(t.data_ptr(), t.numel(), t.stride(0), t.dtype, t._version) for t in self.given]
-        return (*marks, self.sizes)
+def check_vector(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise InvalidTypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.dtype not in dtypes or tensor.dim() != 1:
+        raise InvalidValueError(
+            f"{name} must have one dimension and type {' or '.join(map(str, dtypes))}, "
+            f"not shape {tuple(tensor.shape)} and type {tensor.dtype}"
+        )
 
 
-class Reader:
-    def __init__(self, layout: Layout, device: torch.device, names: Sequence[str] | None) -> None:
-        self.layout, self.device = layout, device
-        self.names = None if names is None else list(names)
-        self.features = len(layout.features)
-        self._segments: dict[Hashable, Segments] = {}
+class Arguments(NamedTuple):
+    """A batch in FBGEMM's layout, whose shapes and types agree with each other."""
 
-    def read(self, indices: Any, offsets: Any, scales: Any, sizes: Any) -> Request:
-        given = indices, offsets
+    indices: torch.Tensor
+    offsets: torch.Tensor
+    sample_weights: torch.Tensor | None
+    sizes: BatchSizes
+
+
+class InputFormat(NamedTuple):
+    """What a module expects of a call."""
+
+    feature_count: int
+    feature_names: list[str] | None  # Picked from a `KeyedJaggedTensor`. None takes all, in order.
+    pooled: bool
+
+    def check(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Arguments:
+        """Take the arguments of `forward`, of which `indices` may be a `KeyedJaggedTensor`."""
         if not isinstance(indices, torch.Tensor):
-            if not hasattr(indices, "offsets") or offsets is not None:
-                raise TypeError(
+            if not hasattr(indices, "variable_stride_per_key") or offsets is not None:
+                raise InvalidTypeError(
                     "expected tensors of indices and offsets, or a KeyedJaggedTensor alone, "
                     f"not a {type(indices).__name__}"
                 )
-            given = indices.values(), indices.offsets()
-            indices, offsets, scales, sizes = self._unpack(indices, scales, sizes)
-        self._check("indices", indices, (torch.int32, torch.int64))
-        self._check("offsets", offsets, (torch.int32, torch.int64))
-        if scales is not None:
-            self._check(
-                "per_sample_weights", scales, (torch.float32, torch.float16, torch.bfloat16)
-            )
-            if self.layout.pooling == "none":
-                raise ValueError("per_sample_weights need pooling 'sum' or 'mean', not 'none'")
-            if scales.numel() != indices.numel():
-                raise ValueError(
-                    f"per_sample_weights has {len(scales):,} values for {len(indices):,} indices"
+            features = self._pick(indices)
+            indices, offsets = features.values(), features.offsets()
+            if sizes is None and features.variable_stride_per_key():
+                sizes = features.stride_per_key_per_rank()
+            if sample_weights is None and self.pooled:
+                sample_weights = features.weights_or_none()
+        check_vector("indices", indices, ID_TYPES)
+        check_vector("offsets", offsets, ID_TYPES)
+        if sample_weights is not None:
+            self._check_sample_weights(sample_weights, indices.numel())
+        bags = offsets.numel() - 1
+        sizes = self._one_size(bags) if sizes is None else self._variable_sizes(bags, sizes)
+        if not bags and indices.numel():
+            raise InvalidValueError(f"offsets has no bags for the {len(indices):,} indices")
+        return Arguments(indices, offsets, sample_weights, sizes)
+
+    def _pick(self, features: Any) -> Any:
+        keys, names = features.keys(), self.feature_names
+        if names is not None and keys != names:
+            if missing := [name for name in names if name not in keys]:
+                raise InvalidValueError(
+                    f"the KeyedJaggedTensor lacks features {missing}; it has {keys}"
                 )
-            scales = scales.float().contiguous()
-        sizes = self._sizes(offsets.numel() - 1, sizes)
-        if offsets.numel() == 1 and indices.numel():
-            raise ValueError(f"offsets has no bags for the {len(indices):,} indices")
-        ids = Ids(indices.contiguous(), offsets.contiguous(), self._segments_for(sizes))
-        return Request(ids, scales, given, sizes)
-
-    def _unpack(self, features: Any, scales: Any, sizes: Any) -> tuple[Any, Any, Any, Any]:
-        keys = features.keys()
-        if self.names is not None and keys != self.names:
-            if missing := [name for name in self.names if name not in keys]:
-                raise ValueError(f"the KeyedJaggedTensor lacks features {missing}; it has {keys}")
-            features = features.permute([keys.index(name) for name in self.names])
-        elif len(keys) != self.features:
-            raise ValueError(
-                f"the KeyedJaggedTensor has {len(keys)} features and the module {self.features}; "
-                "pass feature_names to pick among them"
+            return features.permute([keys.index(name) for name in names])
+        if len(keys) != self.feature_count:
+            raise InvalidValueError(
+                f"the KeyedJaggedTensor has {len(keys)} features and the module "
+                f"{self.feature_count}; pass feature_names to pick among them"
             )
-        if sizes is None and features.variable_stride_per_key():
-            sizes = features.stride_per_key_per_rank()
-        if scales is None and self.layout.pooling != "none":
-            scales = features.weights_or_none()
-        return features.values(), features.offsets(), scales, sizes
+        return features
 
-    def _check(self, name: str, tensor: Any, dtypes: tuple[torch.dtype, ...]) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.dtype not in dtypes or tensor.dim() != 1:
-            raise ValueError(
-                f"{name} must have one dimension and type {' or '.join(map(str, dtypes))}, "
-                f"not shape {tuple(tensor.shape)} and type {tensor.dtype}"
+    def _check_sample_weights(self, weights: Any, ids: int) -> None:
+        check_vector("per_sample_weights", weights, (*FLOAT_TYPES, torch.float64))
+        if not self.pooled:
+            raise InvalidValueError("per_sample_weights need pooling 'sum' or 'mean', not 'none'")
+        if weights.numel() != ids:
+            raise InvalidValueError(
+                f"per_sample_weights has {len(weights):,} values for {ids:,} indices"
             )
-        if tensor.device != self.device:
-            raise ValueError(f"{name} is on {tensor.device}, and the module on {self.device}")
-        if tensor.numel() > MAX_IDS:
-            raise ValueError(f"{name} has {len(tensor):,} values; the limit is {MAX_IDS:,} a call")
 
-    def _sizes(self, bags: int, sizes: Any) -> Sizes:
-        if sizes is None:
-            if bags < 0 or bags % self.features:
-                raise ValueError(
-                    f"offsets has {bags + 1:,} values, which is not features * batch + 1 "
-                    f"for {self.features} features"
-                )
-            return bags // self.features
+    def _one_size(self, bags: int) -> int:
+        if bags < 0 or bags % self.feature_count:
+            raise InvalidValueError(
+                f"offsets has {bags + 1:,} values, which is not features * batch + 1 "
+                f"for {self.feature_count} features"
+            )
+        return bags // self.feature_count
+
+    def _variable_sizes(self, bags: int, sizes: Any) -> BatchSizes:
         name = "batch_size_per_feature_per_rank"
         lists = tuple(map(tuple, sizes.tolist() if isinstance(sizes, torch.Tensor) else sizes))
-        if len(lists) != self.features or len(set(map(len, lists))) != 1 or not lists[0]:
-            raise ValueError(f"{name} must hold {self.features} lists of one length, not {sizes}")
+        if len(lists) != self.feature_count or len(set(map(len, lists))) != 1 or not lists[0]:
+            raise InvalidValueError(
+                f"{name} must hold {self.feature_count} lists of one length, not {sizes}"
+            )
         if min(map(min, lists)) < 0 or sum(map(sum, lists)) != bags:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{name} must be sizes that add up to the {bags:,} bags of offsets, not {sizes}"
             )
         return lists
 
-    def _segments_for(self, sizes: Sizes) -> Segments:
+
+class Request(NamedTuple):
+    """One call of `forward` or `prefetch`, ready for the kernels."""
+
+    ids: Ids
+    sample_weights: torch.Tensor | None  # In fp32.
+    given: tuple[torch.Tensor, ...]  # The caller's own indices and offsets.
+    sizes: BatchSizes
+
+    def identity(self) -> Hashable:
+        """Equal for the same memory, unchanged. None if torch does not count its changes."""
+        marks: list[Hashable] = [self.sizes]
+        for tensor in self.given:
+            if tensor.is_inference():
+                return None
+            marks += tensor.data_ptr(), tensor.numel(), tensor.stride(), tensor.dtype
+            marks.append(tensor._version)
+        return tuple(marks)
+
+
+class InputParser:
+    """Turns a training module's calls into requests, and keeps the segments of recent sizes."""
+
+    def __init__(self, layout: Layout, device: torch.device, names: Sequence[str] | None) -> None:
+        self._layout = layout
+        self._device = device
+        self._format = InputFormat(
+            feature_count=len(layout.feature_tables),
+            feature_names=None if names is None else list(names),
+            pooled=layout.pooling != "none",
+        )
+        self._segments: dict[Hashable, Segments] = {}
+
+    def parse(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Request:
+        checked = self._format.check(indices, offsets, sample_weights, sizes)
+        is_plain = isinstance(indices, torch.Tensor)
+        given = (indices, offsets) if is_plain else (indices.values(), indices.offsets())
+        self._check_place("indices", checked.indices)
+        self._check_place("offsets", checked.offsets)
+        if (sample_weights := checked.sample_weights) is not None:
+            self._check_place("per_sample_weights", sample_weights)
+            sample_weights = sample_weights.float().contiguous()
+        segments = self._segments_for(checked.sizes)
+        ids = Ids(checked.indices.contiguous(), checked.offsets.contiguous(), segments)
+        return Request(ids, sample_weights, given, checked.sizes)
+
+    def _check_place(self, name: str, tensor: torch.Tensor) -> None:
+        if tensor.device != self._device:
+            raise InvalidValueError(
+                f"{name} is on {tensor.device}, and the module on {self._device}"
+            )
+        if tensor.numel() > MAX_IDS:
+            raise InvalidValueError(
+                f"{name} has {len(tensor):,} values; the limit is {MAX_IDS:,} per call"
+            )
+
+    def _segments_for(self, sizes: BatchSizes) -> Segments:
         # An upload is ordered only on the stream that made it, so each stream has its own.
-        device = self.device
-        key = sizes, device.type == "cuda" and torch._C._cuda_getCurrentRawStream(device.index)
+        device = self._device
+        key = sizes, current_stream_handle(device.index) if device.type == "cuda" else None
         segments = self._segments.get(key)
         if segments is None:
             if len(self._segments) >= _KEPT_SEGMENTS:
                 del self._segments[next(iter(self._segments))]
-            segments = self._segments[key] = self.layout.segments(sizes, device)
+            segments = self._segments[key] = cut_into_segments(self._layout, sizes, device)
         return segments
-
-
-def read_counts(storage: Storage, counts: Mapping[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The keys of the rows that `warm_cache` was given a count above 0 for, and those counts."""
-    names = {table.name: number for number, table in enumerate(storage.tables)}
-    keys, weights = [torch.empty(0, dtype=torch.int64)], [torch.empty(0)]
-    for name, given in counts.items():
-        if name not in names or storage.place(names[name]).entry < 0:
-            raise ValueError(f"warm_cache: {name!r} is not one of the module's cached tables")
-        place = storage.place(names[name])
-        pair = given if isinstance(given, tuple) else (torch.arange(place.rows), given)
-        ids, values = (torch.as_tensor(part).cpu() for part in pair)
-        if ids.shape != values.shape or ids.dim() != 1:
-            raise ValueError(
-                f"warm_cache: table {name!r} has counts of shape {tuple(values.shape)} "
-                f"for {ids.numel():,} rows"
-            )
-        if ((ids < 0) | (ids >= place.rows)).any():
-            raise ValueError(f"warm_cache: table {name!r} has ids outside its {place.rows:,} rows")
-        if not (values.isfinite() & (values >= 0)).all():
-            raise ValueError(f"warm_cache: table {name!r} has negative or infinite counts")
-        keys.append(ids[values > 0].long() + place.key)
-        weights.append(values[values > 0].float())
-    return torch.cat(keys).to(storage.device), torch.cat(weights).to(storage.device)

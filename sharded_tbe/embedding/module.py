@@ -2,45 +2,59 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from sharded_tbe._util.checks import check_count
-from sharded_tbe._util.log import InstanceLogger
-from sharded_tbe.embedding.inputs import Reader, read_counts
-from sharded_tbe.embedding.monitors import (
-    BoundsMonitor,
-    CacheMonitor,
-    CacheReport,
-    CacheStats,
-    log_tables,
-)
-from sharded_tbe.embedding.options import Settings, check_optimizer, resolve_device
-from sharded_tbe.embedding.step import Lookup, Training
+from sharded_tbe._util.devices import Device, resolve_device
+from sharded_tbe.embedding.autograd import look_up
+from sharded_tbe.embedding.options import ModuleOptions
+from sharded_tbe.embedding.persistence import PersistentTables
+from sharded_tbe.embedding.statistics import CacheReport, CacheStats
+from sharded_tbe.embedding.updates import UpdateState
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.optim import SGD, Optimizer
-from sharded_tbe.storage.buffers import Memory, Storage
-from sharded_tbe.tables import BoundsCheck, Cache, Pooling, Table
+from sharded_tbe.storage.memory import Memory
+from sharded_tbe.tables import MAX_ROWS, BoundsCheck, Cache, Pooling, Table
 
-__all__ = ["TableBatchedEmbedding"]
+_DEFAULT_OPTIMIZER, _DEFAULT_CACHE = SGD(), Cache()
+_ELEMENTS_PER_CHUNK = 1 << 22  # For `iter_rows`.
 
-_SGD, _CACHE, _HERE = SGD(), Cache(), nullcontext()
 
+class TableBatchedEmbedding(PersistentTables):
+    """Looks up and pools ids in all `tables` at once, and updates their rows in its backward pass.
 
-class TableBatchedEmbedding(torch.nn.Module):
-    """Looks up and pools ids in all `tables` at once, and updates their rows in its backward.
-
-    docs/module.md describes every argument.
+    Args:
+        tables: The tables, each with its placement.
+        optimizer: One of `sharded_tbe.optim`, applied during the backward pass. With None the
+            tables are parameters with sparse gradients, for `torch.optim`.
+        pooling: "sum" or "mean" give `[batch, sum of the features' dims]`, and "none" gives
+            `[ids, dim]`.
+        device: By default the current GPU, if there is one.
+        feature_table_map: The number of each feature's table. By default each table has one.
+        feature_names: The keys to pick from a `KeyedJaggedTensor`, one for each feature.
+        weights_dtype: fp32, fp16 or bf16. Optimizer state is always fp32.
+        output_dtype: fp32, fp16 or bf16.
+        stochastic_rounding: Whether updates of 16-bit weights are rounded stochastically.
+        seed: For the first weights and for rounding. By default `torch.initial_seed()`.
+        bounds_check: What a bad id or offset causes: a "warning" in the log, a "fatal" error, or
+            with "ignore" nothing. A bad id always reads row 0.
+        cache: The policy and the size of the cache that tables in host memory share.
+        accumulate: The number of backward passes that make one update.
+        host_dir: Without a GPU, the folder for the files that hold `uvm` and `cached` tables.
+        stats_interval: The step of the first cache report. Later ones grow rarer.
+        stats_reporter: Gets each of those reports.
+        check_accesses: Has the GPU's kernels check their every access to memory. This is slow.
     """
 
     def __init__(
         self,
         tables: Sequence[Table],
-        optimizer: Optimizer | None = _SGD,
+        optimizer: Optimizer | None = _DEFAULT_OPTIMIZER,
         pooling: Pooling = "sum",
-        device: torch.device | str | int | None = None,
+        device: Device = None,
         *,
         feature_table_map: Sequence[int] | None = None,
         feature_names: Sequence[str] | None = None,
@@ -49,58 +63,33 @@ class TableBatchedEmbedding(torch.nn.Module):
         stochastic_rounding: bool = True,
         seed: int | None = None,
         bounds_check: BoundsCheck = "warning",
-        cache: Cache = _CACHE,
+        cache: Cache = _DEFAULT_CACHE,
         accumulate: int = 1,
         host_dir: str | os.PathLike[str] | None = None,
         stats_interval: int = 100,
         stats_reporter: Callable[[CacheReport], object] | None = None,
         check_accesses: bool = False,
     ) -> None:
-        super().__init__()
-        check_optimizer(optimizer, accumulate)
+        stochastic = stochastic_rounding and weights_dtype != torch.float32
+        updates = UpdateState(optimizer, accumulate, stochastic)
         features = range(len(tables)) if feature_table_map is None else feature_table_map
-        self._settings = Settings(
-            tuple(tables), optimizer is not None, pooling, tuple(features), feature_names,
-            weights_dtype, output_dtype, torch.initial_seed() if seed is None else seed,
-            bounds_check, cache, host_dir, stats_interval, stats_reporter, check_accesses,
-        )  # fmt: skip
-        rounds = stochastic_rounding and weights_dtype != torch.float32
-        self._training = Training(optimizer, accumulate, rounds)
-        self.logger = InstanceLogger()
-        self._build(resolve_device(device), None)
-
-    def _build(self, device: torch.device, state: Mapping[str, torch.Tensor] | None) -> None:
-        s, optimizer = self._settings, self.optimizer
-        kinds = {} if optimizer is None else optimizer.state
-        storage = Storage(s.tables, s.layout(), kinds, s.weights_dtype, s.cache, device, s.host_dir)
-        storage.rows.bind(s.check_accesses)
-        self._storage, self._reader = storage, Reader(storage.layout, device, s.feature_names)
-        self._bounds = self._monitor = None
-        if s.bounds_check != "ignore":
-            self._bounds = BoundsMonitor(storage, s.bounds_check, self.logger)
-        faults = None if self._bounds is None else self._bounds.faults
-        self._lookup = Lookup(storage, s.cache.policy, self._training, s.output_dtype, faults)
-        self._pipeline = self._lookup.pipeline
-        if self._lookup.cache is not None:
-            self._monitor = CacheMonitor(
-                storage, self._lookup.cache, self._pipeline.streams, self.logger,
-                s.stats_interval, s.stats_reporter,
-            )  # fmt: skip
-        for number, parameter in enumerate(self._lookup.parameters):
-            self.register_parameter(f"weight_{number}", parameter)
-        log_tables(self.logger, storage)
-        if state is None:
-            storage.initialize()
-        else:
-            self.load_state_dict(state)
-
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._settings.tables
-
-    @property
-    def device(self) -> torch.device:
-        return self._storage.device
+        options = ModuleOptions(
+            tables=tuple(tables),
+            fused=optimizer is not None,
+            pooling=pooling,
+            feature_table_map=tuple(features),
+            feature_names=feature_names,
+            weights_dtype=weights_dtype,
+            output_dtype=output_dtype,
+            seed=torch.initial_seed() if seed is None else seed,
+            bounds_check=bounds_check,
+            cache=cache,
+            host_dir=host_dir,
+            stats_interval=stats_interval,
+            stats_reporter=stats_reporter,
+            check_accesses=check_accesses,
+        )
+        super().__init__(options, updates, resolve_device(device))
 
     @property
     def uuid(self) -> str:
@@ -110,35 +99,15 @@ class TableBatchedEmbedding(torch.nn.Module):
     @property
     def optimizer(self) -> Optimizer | None:
         """The fused optimizer. It can be replaced by one of the same class."""
-        return self._training.optimizer
+        return self._updates.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
         if type(optimizer) is not type(self.optimizer):
-            raise ValueError(f"{optimizer!r} cannot replace {self.optimizer!r}: its class differs")
-        self._training.optimizer = optimizer
-
-    @property
-    def step(self) -> int:
-        """The number of updates applied."""
-        return self._training.step
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._training.step, self._training.summary = check_count("step", step, 0, 2**62), None
-
-    @property
-    def pending_gradients(self) -> int:
-        """The number of backward passes that `accumulate` is holding."""
-        return self._training.pending
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        device = self._storage.device
-        if device.type == "meta":
-            raise RuntimeError("the tables are on the meta device: call to_empty(device=...) first")
-        if device.type == "cpu" or device.index == torch._C._cuda_getDevice():
-            return _HERE
-        return torch.cuda.device(device)
+            raise InvalidValueError(
+                f"{optimizer!r} cannot replace {self.optimizer!r}: its class differs"
+            )
+        self._updates.optimizer = optimizer
 
     def forward(
         self,
@@ -150,13 +119,12 @@ class TableBatchedEmbedding(torch.nn.Module):
         """Look up `indices` with `offsets`, in FBGEMM's layout, or a `KeyedJaggedTensor`."""
         sizes = batch_size_per_feature_per_rank
         if torch.compiler.is_dynamo_compiling():  # As a decorator this would slow every eager call.
-            return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)  # type: ignore[no-any-return]
-        with self._on_device():
-            out = self._lookup(self._reader.read(indices, offsets, per_sample_weights, sizes))
-            if self._monitor is not None:
-                self._monitor.tick()
-            if self._bounds is not None:
-                self._bounds.tick()
+            return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)
+        runtime = self._runtime
+        with runtime.entered():
+            request = runtime.parser.parse(indices, offsets, per_sample_weights, sizes)
+            out = look_up(runtime.runner, request, self._leaves)
+            runtime.after_forward()
         return out
 
     @torch.compiler.disable
@@ -167,133 +135,107 @@ class TableBatchedEmbedding(torch.nn.Module):
         batch_size_per_feature_per_rank: Sequence[Sequence[int]] | None = None,
     ) -> None:
         """Prepare a batch and fetch its rows on side streams, for a forward of the same tensors."""
-        with self._on_device():
-            sizes = batch_size_per_feature_per_rank
-            self._lookup.prefetch(self._reader.read(indices, offsets, None, sizes))
+        runtime = self._runtime
+        with runtime.entered():
+            request = runtime.parser.parse(indices, offsets, None, batch_size_per_feature_per_rank)
+            runtime.runner.prefetch(request)
 
     def apply_gradients(self) -> None:
         """Apply what `accumulate` is holding now, and start a new window."""
-        with self._on_device():
-            self._lookup.apply_held()
+        with self._runtime.entered():
+            self._runtime.runner.apply_held()
 
-    def flush(self) -> None:
-        """Make views of weights and state safe to read and write until the next forward."""
-        if self.device.type != "meta":
-            with self._on_device():
-                self._lookup.flush()
+    def read_rows(self, table: str, ids: Any) -> torch.Tensor:
+        """A `[len(ids), dim]` copy of these rows of the named table, on the module's device.
+
+        Like the three methods below, this leaves the cache as it is, and waits for the device.
+        """
+        with self._runtime.entered():
+            return self._runtime.rows.read(table, ids)
+
+    def read_row_state(self, table: str, ids: Any) -> dict[str, torch.Tensor]:
+        """A copy of the optimizer state of these rows, by name."""
+        with self._runtime.entered():
+            return self._runtime.rows.read_state(table, ids)
+
+    def write_rows(
+        self, table: str, ids: Any, values: Any, state: Mapping[str, Any] | None = None
+    ) -> None:
+        """Replace the rows of distinct `ids`, and whichever of their optimizer state is given.
+
+        A single number stands for all the elements, so `state={"sum": 0}` resets that state.
+        """
+        with self._runtime.entered():
+            self._runtime.rows.write(table, ids, values, state or {})
+
+    def iter_rows(
+        self, table: str, chunk_rows: int | None = None
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """All rows of the named table, as chunks of `(ids, values)` that are read in turn."""
+        spec = self.tables[self._runtime.rows.number_of(table)]
+        chunk_rows = _ELEMENTS_PER_CHUNK // spec.dim if chunk_rows is None else chunk_rows
+        check_count("chunk_rows", chunk_rows, 1, MAX_ROWS)
+        chunks = (
+            torch.arange(start, min(start + chunk_rows, spec.rows), device=self.device)
+            for start in range(0, spec.rows, chunk_rows)
+        )
+        return ((ids, self.read_rows(table, ids)) for ids in chunks)
 
     def split_embedding_weights(self) -> list[torch.Tensor]:
         """A `[rows, dim]` view of each table. Those in host memory are CPU tensors."""
         self.flush()
-        return [self._storage.weights(number) for number in range(len(self.tables))]
+        return [self._runtime.storage.weights(number) for number in range(len(self.tables))]
 
     def get_optimizer_state(self) -> list[dict[str, torch.Tensor]]:
         """Views of each table's optimizer state, by name."""
         self.flush()
-        return [self._storage.state(number) for number in range(len(self.tables))]
+        return [self._runtime.storage.state(number) for number in range(len(self.tables))]
 
     def split_optimizer_states(self) -> list[tuple[torch.Tensor, ...]]:
         """Views of each table's optimizer state, in FBGEMM's order."""
         return [tuple(state.values()) for state in self.get_optimizer_state()]
 
-    def _fused(self) -> Optimizer:
-        if self.optimizer is None:
-            raise ValueError("the module has no fused optimizer, and so no learning rate")
-        return self.optimizer
-
     def get_learning_rate(self) -> float:
-        return self._fused().lr
+        return self._fused_optimizer().lr
 
     def set_learning_rate(self, lr: float) -> None:
-        if lr != self._fused().lr:
-            self._training.optimizer = dataclasses.replace(self._fused(), lr=float(lr))
+        if lr != self.get_learning_rate():
+            self.optimizer = dataclasses.replace(self._fused_optimizer(), lr=float(lr))
 
     def reset_parameters(self) -> None:
         """Initialize the weights again. Optimizer state is left as it is."""
         self.flush()
-        self._storage.initialize()
+        self._runtime.storage.initialize()
 
     def memory(self) -> Memory:
-        return self._storage.memory
+        return self._runtime.storage.plan.memory
 
     def warm_cache(self, counts: Mapping[str, Any]) -> None:
         """Load the most used rows. Each table's name maps to `counts[rows]` or `(ids, counts)`."""
-        with self._on_device():
-            keys, weights = read_counts(self._storage, counts)
-            if len(keys):
-                self._lookup.warm(keys, weights)
+        with self._runtime.entered():
+            self._runtime.rows.warm(counts)
 
     def cache_stats(self) -> CacheStats:
         """Counts since the start or the last reset. This waits for batches being prepared."""
-        return CacheStats() if self._monitor is None else self._monitor.stats()
+        monitor = self._runtime.cache_monitor
+        return CacheStats() if monitor is None else monitor.stats()
 
     def reset_cache_stats(self) -> None:
-        if self._monitor is not None:
-            self._monitor.reset()
+        if self._runtime.cache_monitor is not None:
+            self._runtime.cache_monitor.reset()
 
     def bounds_errors(self) -> dict[str, int]:
         """Bad ids and offsets so far, for each table that had any. This waits for the device."""
-        return {} if self._bounds is None else self._bounds.totals()
+        monitor = self._runtime.bounds_monitor
+        return {} if monitor is None else monitor.totals()
 
     def extra_repr(self) -> str:
-        return f"{len(self.tables)} tables, {self.optimizer}, pooling={self._settings.pooling!r}"
+        return f"{len(self.tables)} tables, {self.optimizer}, pooling={self._options.pooling!r}"
 
-    def _views(self, prefix: str) -> dict[str, torch.Tensor]:
-        self.flush()
-        views = {}
-        for number, table in enumerate(self.tables):
-            weights, state = self._storage.weights(number), self._storage.state(number)
-            for name, view in {"weight": weights, **state}.items():
-                views[f"{prefix}{table.name}.{name}"] = view
-        return views | {f"{prefix}step": torch.tensor(self.step, device="cpu")}
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self.pending_gradients:
-            raise RuntimeError(
-                f"{self.pending_gradients} of {self._training.accumulate} accumulated gradients "
-                "would be lost: save at the end of a window, or call apply_gradients() first"
-            )
-        destination.update(self._views(prefix))
-
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
-        missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
-    ) -> None:  # fmt: skip
-        views = self._views(prefix)
-        missing_keys += [key for key in views if key not in state_dict]
-        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in views]
-        given = {key: torch.as_tensor(state_dict[key]) for key in views if key in state_dict}
-        wrong = [
-            f"{key} has shape {tuple(value.shape)}, and the module's is {tuple(views[key].shape)}"
-            for key, value in given.items()
-            if value.shape != views[key].shape
-        ]
-        error_msgs += wrong
-        if not wrong:
-            for key, value in given.items():
-                views[key].copy_(value.detach())
-            self.step = int(views[f"{prefix}step"])
-            self._training.held, self._training.pending = None, 0
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        """`to`, `cuda` and `to_empty` rebuild the module on the new device. Casts pass it by."""
-        device = fn(torch.empty(0, device=self.device)).device
-        if device != self.device:
-            hollow = "meta" in (device.type, self.device.type)
-            self._build(resolve_device(device), None if hollow else self.state_dict())
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = None if self.device.type == "meta" else self.state_dict()
-        return {"parts": (self._settings, self._training, self.training, self.device, state)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__init__()
-        self._settings, self._training, self.training, device, tensors = state["parts"]
-        self.logger = InstanceLogger()
-        summary = self._training.summary
-        self._build(device, tensors)
-        self._training.summary = summary
+    def _fused_optimizer(self) -> Optimizer:
+        if self.optimizer is None:
+            raise InvalidValueError("the module has no fused optimizer, and so no learning rate")
+        return self.optimizer
 
 
 _uncompiled_forward = torch.compiler.disable(TableBatchedEmbedding.forward)

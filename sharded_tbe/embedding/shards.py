@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
 from sharded_tbe.embedding.module import TableBatchedEmbedding
-
-__all__ = ["TableShard"]
+from sharded_tbe.errors import InvalidStateError
 
 
 @dataclass(frozen=True)
@@ -27,42 +28,52 @@ class TableShard:
     state: dict[str, torch.Tensor] = field(default_factory=dict)
     step: int | None = None
     set_step: Callable[[int], None] | None = field(default=None, repr=False)
+    # What `read_rows` calls, for a shard whose newest rows may be in a cache.
+    reader: Callable[[torch.Tensor], torch.Tensor] | None = field(default=None, repr=False)
+
+    def read_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """A copy of these rows, counted from the shard's first. This is right after lookups too."""
+        return self.weight[ids.to(self.weight.device)] if self.reader is None else self.reader(ids)
+
+
+class ShardPosition(NamedTuple):
+    """Where a shard lies in its table. These are the fields of `TableShard` of the same names."""
+
+    name: str
+    rows: int
+    dim: int
+    row_offset: int = 0
+    column_offset: int = 0
 
 
 def module_shards(
-    module: TableBatchedEmbedding, places: Sequence[tuple[str, int, int, int, int]] | None = None
+    module: TableBatchedEmbedding, positions: Sequence[ShardPosition] | None = None
 ) -> Iterator[TableShard]:
-    """The module's tables, each at its (name, rows, dim, row offset, column offset) if given."""
-
-    def set_step(step: int) -> None:
-        module.step = step
-
-    places = places or [(t.name, t.rows, t.dim, 0, 0) for t in module.tables]
-    fused = module.optimizer is not None
-    views = zip(places, module.split_embedding_weights(), module.get_optimizer_state(), strict=True)
-    for (name, rows, dim, row, column), weight, state in views:
+    """The module's tables: each whole, or as the shard at its entry of `positions`."""
+    tables, fused = module.tables, module.optimizer is not None
+    positions = positions or [ShardPosition(table.name, table.rows, table.dim) for table in tables]
+    weights, states = module.split_embedding_weights(), module.get_optimizer_state()
+    for table, position, weight, state in zip(tables, positions, weights, states, strict=True):
         yield TableShard(
-            name=name,
-            rows=rows,
-            dim=dim,
+            **position._asdict(),
             weight=weight.detach(),
-            row_offset=row,
-            column_offset=column,
             state=state,
             step=module.step if fused else None,
-            set_step=set_step if fused else None,
+            set_step=partial(setattr, module, "step") if fused else None,
+            reader=partial(module.read_rows, table.name),
         )
 
 
 def check_window_closed(module: TableBatchedEmbedding) -> None:
     """Raise if `module` holds gradients that a checkpoint would lose."""
     if module.pending_gradients:
-        raise ValueError(
+        raise InvalidStateError(
             f"table {module.tables[0].name!r} holds the gradients of {module.pending_gradients} "
             "micro-batches: finish the accumulation window or call apply_gradients() first"
         )
 
 
 def drop_window(module: TableBatchedEmbedding) -> None:
-    """Ready `module` for a load through its views: held gradients belong to the old weights."""
-    module.load_state_dict({}, strict=False)
+    """Ready `module` for a load through its views: what it has gathered is of the old weights."""
+    module._updates.drop_held()
+    module._updates.summary = None

@@ -1,7 +1,7 @@
 """The loads and stores through which every kernel touches memory.
 
-A tensor arrives as a pointer, or under `check_accesses` as a pair of its pointer and a record
-(see `Kernel`). Then an access out of range is noted in the record and masked off.
+A tensor arrives as a pointer, or under `check_accesses` as a `CheckedTensor`. Then an access out
+of range is noted and masked off.
 
 Masks are compared with 0 for Triton's interpreter, in which a broadcast comparison is an integer.
 """
@@ -11,48 +11,55 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.launch import INTERPRETED, Ptr, Tile
+from sharded_tbe._util.compat import INTERPRETED
+from sharded_tbe.kernels.launch import Ptr, Tile
 
 _COMPILED = tl.constexpr(not INTERPRETED)
+
+FP32_MANTISSA_BITS = tl.constexpr(23)
+FP32_EXPONENT_BIAS = tl.constexpr(127)
 
 
 @triton.jit
 def base(tensor: Ptr) -> Tile:
+    """The address of a tensor's first element."""
     if isinstance(tensor, tl.tensor):
         return tensor
     else:
-        return tensor[0]
+        return tensor.pointer
 
 
 @triton.jit
-def _note(where: Ptr, index: Tile, mask: Tile, inside: Tile) -> Tile:
-    """Store an index that is wanted but not inside, and return the mask without those."""
-    if _COMPILED:  # As one elementwise op: a store or a reduction would change tiles' layouts.
+def _note_fault(fault: Ptr, index: Tile, mask: Tile, inside: Tile) -> Tile:
+    """Store an index that is wanted but not inside, and return the mask without such indices."""
+    if _COMPILED:
+        # This is one elementwise operation, as a store or a reduction would change tiles' layouts.
+        # It is declared pure because it may be repeated, and is kept because its result is used.
         kept = tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $3, $4; @p st.global.b64 [$1], $2; "
             "and.b32 $0, $3, $4; }",
             "=r,l,l,r,r",
-            [where.to(tl.int64), index, mask.to(tl.int32), inside.to(tl.int32)],
+            [fault.to(tl.int64), index, mask.to(tl.int32), inside.to(tl.int32)],
             tl.int32,
-            is_pure=True,  # It may be repeated, and is kept because its result is used.
+            is_pure=True,
             pack=1,
         )
         return kept != 0
     else:
-        fault = (mask & ~inside) != 0
-        tl.store(where + fault.to(tl.int32) * 0, index, fault)
+        outside = (mask & ~inside) != 0
+        tl.store(fault + tl.zeros_like(outside.to(tl.int32)), index, outside)
         return mask & inside
 
 
 @triton.jit
 def guard(tensor: Ptr, index: Tile, mask: Tile) -> Tile:
+    """`mask`, without the indices that lie outside a checked tensor."""
     mask = mask != 0
     if isinstance(tensor, tl.tensor):
         return mask
     else:
-        record = tensor[1]
-        inside = (index >= 0) & (index < tl.load(record))
-        return _note(record + 1, index.to(tl.int64), mask, inside)
+        wide = tl.cast(index, tl.int64)
+        return _note_fault(tensor.fault, wide, mask, (wide >= 0) & (wide < tensor.size))
 
 
 @triton.jit
@@ -60,7 +67,7 @@ def load(tensor: Ptr, index: Tile, mask: Tile = True, other: Tile = 0) -> Tile:
     if isinstance(tensor, tl.tensor):
         return tl.load(tensor + index, mask != 0, other)
     else:
-        return tl.load(tensor[0] + index, guard(tensor, index, mask), other)
+        return tl.load(tensor.pointer + index, guard(tensor, index, mask), other)
 
 
 @triton.jit
@@ -68,7 +75,7 @@ def store(tensor: Ptr, index: Tile, value: Tile, mask: Tile = True) -> None:
     if isinstance(tensor, tl.tensor):
         tl.store(tensor + index, value, mask != 0)
     else:
-        tl.store(tensor[0] + index, value, guard(tensor, index, mask))
+        tl.store(tensor.pointer + index, value, guard(tensor, index, mask))
 
 
 @triton.jit
@@ -78,22 +85,30 @@ def add(tensor: Ptr, index: Tile, value: Tile, mask: Tile) -> Tile:
 
 
 @triton.jit
-def halvings(count: Tile) -> Tile:
-    """The steps of a binary search. Loops that carry a tile must be `for` loops: Triton's layout
-    pass fails on some `while` loops that do."""
-    return ((count - 1).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 126
+def search_steps(count: Tile) -> Tile:
+    """The steps of a binary search over `count` items: the bits of `count - 1`.
+
+    Searches are `for` loops because Triton's layout pass fails on some `while` loops that carry a
+    block.
+    """
+    as_float = tl.cast(count - 1, tl.float32).to(tl.int32, bitcast=True)
+    return (as_float >> FP32_MANTISSA_BITS) - (FP32_EXPONENT_BIAS - 1)
 
 
 @triton.jit
 def last_at_most(
     tensor: Ptr, first: Tile, count: Tile, most: Tile, value: Tile, STRIDE: tl.constexpr
 ) -> Tile:
-    """The last i < count with tensor[first + i * STRIDE] <= value, else 0. `most` bounds count."""
-    at = (value * 0).to(tl.int32)
-    for _ in range(halvings(most)):
-        half = most // 2
-        probe = at + half
-        found = load(tensor, probe * STRIDE + first, probe < count)
-        at = tl.where((probe < count) & (found <= value), probe, at)
-        most -= half
-    return at
+    """The last i < count with tensor[first + i * STRIDE] <= value, or 0 if there is none.
+
+    `count` may differ among lanes, and the scalar `most` is at least the largest.
+    """
+    found = tl.zeros(value.shape, tl.int32)
+    remaining = tl.cast(most, tl.int32)
+    for _ in range(search_steps(most)):
+        half = remaining // 2
+        probe = found + half
+        item = load(tensor, probe * STRIDE + first, probe < count)
+        found = tl.where((probe < count) & (item <= value), probe, found)
+        remaining -= half
+    return found

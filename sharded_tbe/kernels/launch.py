@@ -1,29 +1,37 @@
 """Launches Triton kernels cheaply, and on request checks their every access.
 
-Triton's own launcher inspects each argument's value, which costs tens of microseconds a call and
+Triton's own launch inspects each argument's value, which costs tens of microseconds per call and
 compiles again when a count or an address changes its divisibility. Here a kernel is compiled for
-the argument types and constants alone.
+the types of its arguments and for its constants alone.
+
+An argument is a tensor, an int, a float, None, a `tl.constexpr`, or a tuple of those. Related
+arguments travel as a NamedTuple, whose fields a kernel reads by name.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
-from triton.compiler import ASTSource
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from sharded_tbe._util import compat
 
-# Annotations of kernel parameters. `int` is 32 bits wide and `float` is fp32.
-Ptr: TypeAlias = tl.tensor  # a tensor, or None
-Aligned: TypeAlias = tl.tensor  # a tensor, or nested tuples of them, at multiples of 16 bytes
-Long: TypeAlias = tl.tensor  # a 64-bit integer
-Tile: TypeAlias = tl.tensor  # a value inside a kernel
+# These annotate kernels' parameters and the fields of their structures. An `int` is 32 bits wide,
+# and a `float` is fp32. Triton accepts no marker classes, so the launcher goes by their names.
+Ptr: TypeAlias = tl.tensor  # A tensor in memory, or None.
+Aligned: TypeAlias = tl.tensor  # A tensor whose address is a multiple of 16 bytes.
+Long: TypeAlias = tl.tensor  # A 64-bit integer.
+Tile: TypeAlias = tl.tensor  # A value inside a kernel: a scalar or a block.
 
-NO_FAULT = tl.constexpr(2**62)
-
-_POINTERS = {
+ALIGNMENT_BYTES = 16
+_NO_FAULT = 2**62
+_MOST_WARPS = 32
+_POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
@@ -38,18 +46,28 @@ def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
-class Bound:
-    """A tuple of long-lived arguments, with its addresses and types looked up once."""
+class CheckedTensor(NamedTuple):
+    """What a kernel gets in place of each tensor under `check_accesses`."""
 
-    def __init__(self, value: tuple[Any, ...]) -> None:
-        self.value = value
+    pointer: Ptr
+    size: Long
+    fault: Ptr  # One element, which receives an index that was out of range.
+
+
+class Bound:
+    """A structure of long-lived arguments, whose addresses and types are looked up once."""
+
+    _type_ids: dict[tuple[Any, ...], int] = {}
+
+    def __init__(self, structure: tuple[Any, ...]) -> None:
+        self.structure = structure
         types: list[Any] = []
-        self.raw = _lower(value, types)
-        self.types = repr(types)
+        self.raw = _lower(structure, types)
+        self.type_id = self._type_ids.setdefault(tuple(types), len(self._type_ids))
 
 
 def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
-    """Replace tensors with their addresses, and note in `types` what the code depends on."""
+    """Replace tensors with their addresses, and note in `types` what compiled code depends on."""
     raw: list[Any] = []
     for value in values:
         kind = type(value)
@@ -59,106 +77,159 @@ def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
         elif kind is int or kind is float or value is None:
             types.append(kind)
         elif kind is Bound:
-            types.append(value.types)
+            types.append(value.type_id)
             value = value.raw
         elif isinstance(value, tuple):
             types.append(len(value))
             value = _lower(value, types)
-        else:  # a subclass of Tensor
+        elif kind is tl.constexpr:
+            types.append(value.value)
+        else:  # A subclass of Tensor.
             types.append(value.dtype)
             value = value.data_ptr()
         raw.append(value)
     return tuple(raw)
 
 
-def _map(leaf: Callable[[Any, Any], Any], value: Any, path: tuple[Any, ...], by_name: bool) -> Any:
-    """Apply `leaf(value, path)` through nested tuples; paths hold field names if `by_name`."""
+@cache
+def _annotations(definition: Any) -> dict[str, str]:
+    """The annotations of a function's parameters or of a class's fields, as they are written."""
+    (node,) = ast.parse(textwrap.dedent(inspect.getsource(definition))).body
+    if isinstance(node, ast.FunctionDef):
+        return {
+            arg.arg: ast.unparse(arg.annotation or ast.Constant(None)) for arg in node.args.args
+        }
+    fields = [line for line in ast.walk(node) if isinstance(line, ast.AnnAssign)]
+    return {ast.unparse(field.target): ast.unparse(field.annotation) for field in fields}
+
+
+class _Leaf(NamedTuple):
+    """Where a value stands among a kernel's arguments."""
+
+    path: compat.ArgumentPath
+    name: str  # As the kernel spells it, such as `batch.offsets`.
+    annotations: tuple[str, ...]  # Those of its parameter, and of each field on the way.
+
+
+def _map_leaves(convert: Callable[[Any, _Leaf], Any], value: Any, place: _Leaf) -> Any:
+    """Rebuild the nested tuples of `value`, with everything else passed through `convert`."""
     if isinstance(value, Bound):
-        value = value.value
+        value = value.structure
     if not isinstance(value, tuple):
-        return leaf(value, path)
-    fields = getattr(value, "_fields", None)
-    steps = fields if fields and by_name else range(len(value))
-    items = [_map(leaf, v, (*path, step), by_name) for step, v in zip(steps, value, strict=True)]
-    return type(value)(*items) if fields else tuple(items)
+        return convert(value, place)
+    named = hasattr(value, "_fields")
+    fields = _annotations(type(value)) if named else {str(i): "" for i in range(len(value))}
+    items = []
+    for position, (name, annotation) in enumerate(fields.items()):
+        inner = _Leaf(
+            (*place.path, position), f"{place.name}.{name}", (*place.annotations, annotation)
+        )
+        items.append(_map_leaves(convert, value[position], inner))
+    return type(value)(*items) if named else tuple(items)
 
 
-class Kernel:
-    """Decorates a Triton kernel whose `tl.constexpr` parameters come last."""
+class Launcher:
+    """A Triton kernel, with the code compiled for it so far. Made by `@kernel`."""
 
-    def __init__(self, fn: Callable[..., None]) -> None:
-        self.name = fn.__name__.lstrip("_")
-        self.jit = triton.jit(fn)
-        self.parameters = {k: v for k, v in fn.__annotations__.items() if k != "return"}
-        self.compiled: dict[tuple[Any, ...], Any] = {}
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name = function.__name__.lstrip("_")
+        self.jit = triton.jit(function)
+        self.parameters = _annotations(function)
+        self.variants: dict[tuple[Any, ...], Callable[..., None]] = {}
 
     def __call__(
-        self, grid: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
+        self, programs: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
     ) -> None:
-        """Run `grid` programs on the current stream. With none the kernel is still compiled, so
-        that the first batch to need it does not wait for that."""
+        """Run `programs` programs on the current stream.
+
+        With none the kernel is still compiled, so that the first batch to need it does not wait.
+        """
         if checked:
-            return self._run_checked(grid, args, warps, constants)
-        if INTERPRETED:
-            self.jit[(grid,)](*_map(lambda value, _: value, args, (), False), **constants)
-            return
-        device = torch._C._cuda_getDevice()
-        key = [device, warps, *constants.values()]
-        raw = _lower(args, key)
-        found = self.compiled.get(tuple(key))
-        if found is None:
-            kernel = self.compile(args, warps, constants)
-            found = kernel.run, kernel.function, kernel.packed_metadata, kernel  # `run` loads it
-            self.compiled[tuple(key)] = found
-        if grid:  # The three Nones are for a profiler's metadata and hooks.
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            found[0](grid, 1, 1, stream, *found[1:3], None, None, None, *raw, *constants.values())
+            self._launch_checked(programs, args, warps, constants)
+        elif compat.INTERPRETED or not compat.DIRECT_LAUNCH:
+            plain = self._map(lambda value, _: value, args)
+            options = {} if compat.INTERPRETED else _options(warps)
+            self.jit[(programs,)](*plain, **constants, **options)
+        else:
+            device = compat.current_device_index()
+            types = [device, warps, *constants.values()]
+            raw = _lower(args, types)
+            launch = self.variants.get(tuple(types))
+            if launch is None:
+                launch = compat.load_kernel(self.compile(args, warps, constants))
+                self.variants[tuple(types)] = launch
+            if programs:
+                launch(programs, compat.current_stream_handle(device), (*raw, *constants.values()))
 
     def compile(
-        self, args: tuple[Any, ...], warps: int, constants: dict[str, Any], target: Any = None
+        self,
+        args: tuple[Any, ...],
+        warps: int,
+        constants: dict[str, Any],
+        architecture: int | None = None,
     ) -> Any:
-        annotations = list(self.parameters.values())
+        """Compile for arguments of these types: for the current GPU, or for `architecture`."""
         fixed: dict[Any, Any] = dict(constants)
-        hints = {}
+        aligned = []
 
-        def describe(value: Any, path: tuple[int, ...]) -> str:
-            if value is None:
-                fixed[path] = None
+        def type_of(value: Any, leaf: _Leaf) -> str:
+            if value is None or isinstance(value, tl.constexpr):
+                fixed[leaf.path] = None if value is None else value.value
                 return "constexpr"
             if isinstance(value, torch.Tensor):
-                if annotations[path[0]] == "Aligned":
-                    hints[path] = [["tt.divisibility", 16]]
-                return _POINTERS[value.dtype]
+                if "Aligned" in leaf.annotations:
+                    aligned.append(leaf.path)
+                return _POINTER_TYPES[value.dtype]
             if isinstance(value, float):
                 return "fp32"
-            return "i64" if annotations[path[0]] == "Long" else "i32"
+            return "i64" if "Long" in leaf.annotations else "i32"
 
-        types = [*_map(describe, args, (), False), *["constexpr"] * len(constants)]
-        source = ASTSource(self.jit, dict(zip(self.parameters, types, strict=True)), fixed, hints)
-        # Left to itself, ptxas spills so that two programs of 32 warps could share an SM.
-        options = {"num_warps": warps, "maxnreg": 64 if warps == 32 else None}
-        return triton.compile(source, target, options)
+        types = [*self._map(type_of, args), *["constexpr"] * len(constants)]
+        signature = dict(zip(self.parameters, types, strict=True))
+        options = _options(warps)
+        return compat.compile_kernel(self.jit, signature, fixed, aligned, options, architecture)
 
-    def _run_checked(
-        self, grid: int, args: tuple[Any, ...], warps: int, constants: dict[str, Any]
+    def _map(self, convert: Callable[[Any, _Leaf], Any], args: tuple[Any, ...]) -> list[Any]:
+        places = [
+            _Leaf((position,), name, (annotation,))
+            for position, (name, annotation) in enumerate(self.parameters.items())
+        ]
+        return [_map_leaves(convert, *pair) for pair in zip(args, places, strict=False)]
+
+    def _launch_checked(
+        self, programs: int, args: tuple[Any, ...], warps: int, constants: dict[str, Any]
     ) -> None:
-        """Pair each tensor with a record of (size, faulty index) for `access.guard`."""
-        records: dict[str, torch.Tensor] = {}
-        device = "cpu" if INTERPRETED else "cuda"
+        """Launch with every tensor as a `CheckedTensor`, and raise for an index out of range."""
+        tensors: dict[str, CheckedTensor] = {}
+        device = "cpu" if compat.INTERPRETED else "cuda"
 
-        def pair(value: Any, path: tuple[Any, ...]) -> Any:
+        def with_check(value: Any, leaf: _Leaf) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            record = torch.tensor([value.numel(), NO_FAULT.value], device=device)
-            records[".".join(map(str, path))] = record
-            return value, record
+            fault = torch.tensor([_NO_FAULT], device=device)
+            tensors[leaf.name] = CheckedTensor(value, value.numel(), fault)
+            return tensors[leaf.name]
 
-        names: Iterator[str] = iter(self.parameters)
-        self(grid, *[_map(pair, a, (next(names),), True) for a in args], warps=warps, **constants)
-        for name, record in records.items():
-            size, index = record.tolist()
-            if index != NO_FAULT.value:
+        self(programs, *self._map(with_check, args), warps=warps, **constants)
+        for name, tensor in tensors.items():
+            if (index := int(tensor.fault)) != _NO_FAULT:
                 raise IndexError(
                     f"kernel {self.name} reached for element {index:,} of {name}, "
-                    f"which has {size:,}"
+                    f"which has {tensor.size:,}"
                 )
+
+
+def kernel(function: Callable[..., None]) -> Launcher:
+    """Decorate a Triton kernel. Its `tl.constexpr` parameters come last, and are given by name."""
+    return Launcher(function)
+
+
+def _options(warps: int) -> dict[str, Any]:
+    return {
+        "num_warps": warps,
+        # Left to itself, ptxas spills so that two programs of the largest size could share an SM.
+        "maxnreg": 64 if warps == _MOST_WARPS else None,
+        # Fused multiply-adds round differently, and Triton's default is not the same in every
+        # release.
+        "enable_fp_fusion": True,
+    }

@@ -1,4 +1,4 @@
-"""How a module's tables are numbered, and how a batch's bags map onto them.
+"""How a module's tables are numbered and where their rows lie.
 
 Every row of a module has one *key*: its table's first key plus its id. Tables are ordered so that
 those with the same tile width have one range of keys, a *bucket*, and frozen tables come last.
@@ -18,59 +18,64 @@ import triton.language as tl
 
 from sharded_tbe.tables import Pooling, Table
 
-Sizes = int | tuple[tuple[int, ...], ...]  # one batch size, or one for each feature and rank
+# The tiers of memory. A table's home is DEVICE or HOST, and SLOTS is the cache.
+DEVICE, HOST, SLOTS = (tl.constexpr(tier) for tier in range(3))
+NOT_CACHED = -1
 
 
-class Place(NamedTuple):
-    """A table's line in the array that kernels read."""
+class TableLayout(NamedTuple):
+    """One table's part of a `Layout`. Kernels read these as the lines of an int64 array."""
 
-    key: int  # of row 0
+    first_key: int
     rows: int
     dim: int
-    offset: int  # in elements, within its tier's buffer
-    tier: int  # DEVICE or HOST
-    entry: int  # of row 0 in the cache's index, or -1
+    offset: int  # Of its first element, in the buffer of its tier.
+    tier: int
+    first_entry: int  # Of its row 0 in the cache's index, or NOT_CACHED.
     seed: int
-    number: int  # in the user's list of tables
+    number: int  # Its position in the user's list of tables.
+
+    @property
+    def cached(self) -> bool:
+        return self.first_entry != NOT_CACHED
 
 
-DEVICE, HOST, SLOTS = range(3)
-KEY, ROWS, DIM, OFFSET, TIER, ENTRY, SEED, _, PLACE = (tl.constexpr(i) for i in range(9))
-# Columns of `Segments`.
-FIRST_BAG, BAGS, OUT, OUT_STRIDE, TABLE, SEGMENT = (tl.constexpr(i) for i in range(6))
+FIRST_KEY, ROWS, DIM, OFFSET, TIER, FIRST_ENTRY, SEED = (
+    tl.constexpr(TableLayout._fields.index(name))
+    for name in ("first_key", "rows", "dim", "offset", "tier", "first_entry", "seed")
+)
+TABLE_FIELDS = tl.constexpr(len(TableLayout._fields))
+
+
+class BucketKind(NamedTuple):
+    """What the tables of one bucket share. Buckets are sorted by this."""
+
+    frozen: bool
+    width: int  # Of a tile: the dim, rounded up to a power of two.
+
+    @classmethod
+    def of(cls, table: Table) -> "BucketKind":
+        return cls(table.frozen, 1 << (table.dim - 1).bit_length())
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """Neighbouring tables that one launch serves."""
+
     width: int
     frozen: bool
-    tables: range
-    keys: range
-    share: float  # of the features
-
-
-@dataclass(frozen=True)
-class Segments:
-    """A batch's bags, cut into stretches that share a table and an output stride."""
-
-    lines: np.ndarray  # [segments, SEGMENT], in the order of the bags
-    array: torch.Tensor  # on the device: those lines, then the same sorted by bucket
-    spans: tuple[tuple[int, int, int], ...]  # for each bucket: first line, lines, most bags
-    bags: int
-    most_bags: int
-    shape: tuple[int, ...]  # of a pooled output
-
-
-@dataclass(frozen=True)
-class Ids:
-    """A batch as the caller gave it."""
-
-    indices: torch.Tensor
-    offsets: torch.Tensor
-    segments: Segments
+    tables: range  # Positions in `Layout.tables`.
+    first_key: int
+    feature_share: float  # The share of the module's features that read these tables.
 
 
 class Layout:
+    """The order of a module's tables, and the keys, offsets and sizes that follow from it.
+
+    `features` has the number of each feature's table, and `in_cache` says which tables the cache
+    serves.
+    """
+
     def __init__(
         self,
         tables: Sequence[Table],
@@ -79,76 +84,81 @@ class Layout:
         seed: int,
         in_cache: Callable[[Table], bool],
     ) -> None:
-        def bucket_of(number: int) -> tuple[bool, int]:
-            return tables[number].frozen, 1 << (tables[number].dim - 1).bit_length()
-
+        kinds = [BucketKind.of(table) for table in tables]
+        order = sorted(range(len(tables)), key=kinds.__getitem__)
         self.pooling = pooling
-        self.places: list[Place] = []
-        self.buckets: list[Bucket] = []
-        self.rows = self.cached_rows = self.trained_rows = 0
-        self.elements = [0, 0]  # in each tier
-        self.trained_elements = [0, 0]
-        read = Counter(map(bucket_of, features))
-        ordered = sorted(range(len(tables)), key=bucket_of)
-        for (frozen, width), numbers in itertools.groupby(ordered, bucket_of):
-            first, key = len(self.places), self.rows
-            for number in numbers:
-                self._append(tables[number], number, seed, in_cache(tables[number]))
-            members = range(first, len(self.places))
-            share = read[frozen, width] / len(features)
-            self.buckets.append(Bucket(width, frozen, members, range(key, self.rows), share))
-            if not frozen:
-                self.trained_rows, self.trained_elements = self.rows, list(self.elements)
-        self.position = np.argsort(ordered).tolist()  # of each of the user's tables
-        self.features = np.array([self.position[number] for number in features])
+        self.tables = _lay_out(tables, order, seed, in_cache)
+        self.buckets = _buckets(self.tables, kinds, features)
+        # For each of the user's tables, its position in `self.tables`.
+        self.position: list[int] = np.argsort(order).tolist()
+        self.feature_tables = np.array([self.position[number] for number in features])
         self.feature_dims = np.array([tables[number].dim for number in features])
-        self.max_dim = max(t.dim for t in tables)
-        self.vector = 4 if all(t.dim % 4 == 0 for t in tables) else 1  # divides every offset
+
+        self.rows = sum(table.rows for table in tables)
+        self.cached_rows = sum(table.rows for table in self.tables if table.cached)
+        # Keys below this belong to tables that are not frozen.
+        self.trained_rows = sum(table.rows for table in tables if not table.frozen)
+        self.no_key = self.rows  # Stands for no row, and sorts after every row.
         self.key_dtype = torch.int32 if self.rows < 2**31 - 1 else torch.int64
-        self.no_key = self.rows  # sorts after every row
+        self.max_dim = max(table.dim for table in tables)
+        # Every dim and every offset is a multiple of this many elements.
+        self.vector = 4 if all(table.dim % 4 == 0 for table in tables) else 1
 
-    def _append(self, table: Table, number: int, seed: int, cached: bool) -> None:
-        tier = DEVICE if table.placement == "hbm" else HOST
-        entry = self.cached_rows if cached else -1
-        salt = zlib.crc32(f"{seed}/{table.name}".encode())
-        self.places.append(
-            Place(self.rows, table.rows, table.dim, self.elements[tier], tier, entry, salt, number)
-        )
-        self.rows += table.rows
-        self.cached_rows += table.rows * cached
-        self.elements[tier] += table.rows * table.dim
+    def numbered(self, number: int) -> TableLayout:
+        """The table at this position in the user's list."""
+        return self.tables[self.position[number]]
 
-    def segments(self, sizes: Sizes, device: torch.device) -> Segments:
-        dims = self.feature_dims
-        shape: tuple[int, ...]
-        if isinstance(sizes, int):
-            tables, bags = self.features, np.full(len(dims), sizes)
-            out, stride = dims.cumsum() - dims, np.full(len(dims), dims.sum())
-            shape = (sizes, int(dims.sum()))
-        else:  # Bags go feature by feature, and the output rank by rank.
-            counts = np.array(sizes, dtype=np.int64)
-            ranks = counts.shape[1]
-            tables, bags, stride = self.features.repeat(ranks), counts.ravel(), dims.repeat(ranks)
-            blocks = (counts * dims[:, None]).T
-            out = (blocks.cumsum().reshape(blocks.shape) - blocks).T.ravel()
-            shape = (int(blocks.sum()),)
-        lines = np.stack([bags.cumsum() - bags, bags, out, stride, tables], axis=1)
-        by_table = lines[np.argsort(tables, kind="stable")]
-        spans = []
-        for bucket in self.buckets:
-            ends = np.searchsorted(by_table[:, -1], [bucket.tables.start, bucket.tables.stop])
-            low, high = ends.tolist()
-            spans.append((len(lines) + low, high - low, int(by_table[low:high, 1].max(initial=0))))
-        array = torch.from_numpy(np.concatenate([lines, by_table]))
-        if device.type == "cuda":
-            array = array.pin_memory().to(device, non_blocking=True)
-        return Segments(lines, array, tuple(spans), int(bags.sum()), int(bags.max()), shape)
+    def elements(self, tier: tl.constexpr, trained_only: bool = False) -> int:
+        """The number of weights whose home is `tier`."""
+        limit = self.trained_rows if trained_only else self.rows
+        tables = [t for t in self.tables if t.tier == tier.value and t.first_key < limit]
+        return sum(table.rows * table.dim for table in tables)
 
-    def output_shape(self, ids: Ids) -> tuple[int, ...]:
-        return (ids.indices.numel(), self.max_dim) if self.pooling == "none" else ids.segments.shape
-
-    def split(self, keys: torch.Tensor) -> list[tuple[Place, slice]]:
-        """Each table's stretch of sorted `keys`."""
-        edges = keys.new_tensor([p.key for p in self.places] + [self.no_key])
+    def split(self, keys: torch.Tensor) -> list[tuple[TableLayout, slice]]:
+        """Each table, with its stretch of sorted `keys`."""
+        edges = keys.new_tensor([table.first_key for table in self.tables] + [self.no_key])
         ends = itertools.pairwise(torch.searchsorted(keys, edges).tolist())
-        return [(place, slice(*pair)) for place, pair in zip(self.places, ends, strict=True)]
+        return [(table, slice(*pair)) for table, pair in zip(self.tables, ends, strict=True)]
+
+
+def _lay_out(
+    tables: Sequence[Table], order: Sequence[int], seed: int, in_cache: Callable[[Table], bool]
+) -> list[TableLayout]:
+    """Put the tables end to end: in the keys, in each tier's buffer and in the cache's index."""
+    laid_out = []
+    keys = entries = 0
+    elements: Counter[int] = Counter()
+    for number in order:
+        table = tables[number]
+        tier = DEVICE.value if table.placement == "hbm" else HOST.value
+        cached = in_cache(table)
+        laid_out.append(
+            TableLayout(
+                first_key=keys,
+                rows=table.rows,
+                dim=table.dim,
+                offset=elements[tier],
+                tier=tier,
+                first_entry=entries if cached else NOT_CACHED,
+                seed=zlib.crc32(f"{seed}/{table.name}".encode()),
+                number=number,
+            )
+        )
+        keys += table.rows
+        entries += table.rows if cached else 0
+        elements[tier] += table.rows * table.dim
+    return laid_out
+
+
+def _buckets(
+    tables: Sequence[TableLayout], kinds: Sequence[BucketKind], features: Sequence[int]
+) -> list[Bucket]:
+    readers = Counter(kinds[number] for number in features)
+    buckets = []
+    first = 0
+    for kind, members in itertools.groupby(kinds[table.number] for table in tables):
+        positions = range(first, first + len(list(members)))
+        share = readers[kind] / len(features)
+        buckets.append(Bucket(kind.width, kind.frozen, positions, tables[first].first_key, share))
+        first = positions.stop
+    return buckets

@@ -1,31 +1,47 @@
 """Every choice of tile and grid size.
 
 The order of a sum may depend on these, on a table's width and on `Layout.vector`, but on nothing
-else: that keeps a table's results the same whatever its placement.
+else. That keeps a table's results the same whatever its placement.
 """
 
 from functools import cache
 from typing import NamedTuple
 
-from sharded_tbe.kernels.launch import INTERPRETED, cdiv
+import triton.language as tl
 
-SHORT_RUN = 8  # uses of a row that share a tile with other rows
-CHUNK = 128  # uses of a row that one program sums; a longer run is cut from its own start
-IDS_BLOCK = 512  # for kernels with one lane for each id or slot
+from sharded_tbe._util.compat import INTERPRETED
+from sharded_tbe.kernels.launch import cdiv
+
+# A run of at most this many uses of a row shares a tile with other runs.
+SHORT_RUN = tl.constexpr(8)
+# One program sums at most this many uses of a row. A longer run is cut, from its own start.
+CHUNK = tl.constexpr(128)
+# The lanes of a program, in kernels that have one lane for each id or slot.
+IDS_BLOCK = 512
 # Eight SMs saturate PCIe. Each program fills one, so that no other kernel queues behind its stores.
 COPY_PROGRAMS, COPY_WARPS = 8, 32
-PAGE_BYTES = 1 << 16  # of host memory, for which the GPU translates addresses at once
+# Late copies are rare and hold the model up, so many programs look for them.
+LATE_COPY_PROGRAMS = 128
+
+_WIDTH_PER_WARP = 512
+_NARROW = 32  # Rows up to this width do not fill a warp.
+_IDS_PER_BACKWARD_PROGRAM = 24
+_FULL_WAVE = 4096  # About as many small programs as a large GPU runs at once.
+_LEAST_IDS_PER_BACKWARD_PROGRAM = 16
+_MOST_BACKWARD_PROGRAMS = 1 << 18
 
 
 class Tiles(NamedTuple):
+    """How many rows of one width each kernel works on at once."""
+
     warps: int
-    bags: int  # pooled at once
-    unroll: int  # ids of each bag in flight
-    gathered: int  # rows of an unpooled lookup
-    runs: int  # short runs updated at once
-    uses: int  # gradients of one longer run in flight
-    partials: int  # chunk sums of one long run in flight
-    copied: int  # rows in flight between host and device
+    bags: int  # Pooled together.
+    unroll: int  # Ids of each bag whose rows are in flight.
+    gathered: int  # Rows of an unpooled lookup.
+    short_runs: int  # Updated together.
+    uses: int  # Gradients of one longer run that are in flight.
+    chunks: int  # Chunk sums of one long run that are in flight.
+    copied: int  # Rows in flight between host and device.
 
 
 @cache
@@ -34,14 +50,14 @@ def tiles(width: int) -> Tiles:
         return max(1, min(elements // width, most))
 
     return Tiles(
-        warps=max(1, width // 512),
-        bags=rows(512 if width > 32 else 256, 16),
-        unroll=2 if width > 32 else 4,
-        gathered=rows(4096, 512),
-        runs=rows(256, 16),
-        uses=max(2, rows(1024, 32)),
-        partials=max(2, rows(8192, 64)),
-        copied=rows(16384, 512),
+        warps=max(1, width // _WIDTH_PER_WARP),
+        bags=rows(elements=512 if width > _NARROW else 256, most=16),
+        unroll=2 if width > _NARROW else 4,
+        gathered=rows(elements=4096, most=512),
+        short_runs=rows(elements=256, most=16),
+        uses=max(2, rows(elements=1024, most=32)),
+        chunks=max(2, rows(elements=8192, most=64)),
+        copied=rows(elements=16384, most=512),
     )
 
 
@@ -50,7 +66,12 @@ def shared_grid(items: int, each: int, most: int) -> int:
     return min(cdiv(items, each), 2 if INTERPRETED else most)
 
 
-def backward_grid(ids: int, share: float) -> int:
-    """Programs for a bucket with this `share` of the features. Small shares of the work balance
-    best, and a full wave is launched in case the bucket has most of the ids after all."""
-    return shared_grid(max(int(ids * share / 24), min(cdiv(ids, 16), 4096)), 1, 1 << 18)
+def backward_grid(ids: int, feature_share: float) -> int:
+    """Programs for the backward pass of a bucket.
+
+    Small shares of the work balance best. A full wave is launched even for a bucket with few of
+    the features, in case it has most of the ids after all.
+    """
+    expected = int(ids * feature_share / _IDS_PER_BACKWARD_PROGRAM)
+    wave = min(cdiv(ids, _LEAST_IDS_PER_BACKWARD_PROGRAM), _FULL_WAVE)
+    return shared_grid(max(expected, wave), each=1, most=_MOST_BACKWARD_PROGRAMS)

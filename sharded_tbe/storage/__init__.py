@@ -1,3 +1,1 @@
 """Where rows live: device memory, host memory and the cache."""
-
-__all__: list[str] = []

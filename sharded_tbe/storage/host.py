@@ -1,5 +1,6 @@
 """Host memory for tables: pinned and device-mapped beside a GPU, a mapped file on the CPU."""
 
+import ctypes
 import errno
 import mmap
 import os
@@ -8,20 +9,30 @@ import weakref
 
 import torch
 
-from sharded_tbe.kernels.tiles import PAGE_BYTES
+from sharded_tbe.sizing import PAGE_BYTES
 
-_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+_PORTABLE_AND_MAPPED = 3  # The flags of cudaHostRegister.
+_OWN_MAPPING_BYTES = 32 << 20  # From this size on, malloc maps fresh pages for a block.
 
 
-def physical_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+def with_huge_pages(fresh: torch.Tensor) -> torch.Tensor:
+    """Ask for huge pages under a large CPU tensor that is not written yet.
+
+    With small pages the first write is several times slower, and most reads of a random row miss
+    the TLB.
+    """
+    if fresh.is_cpu and fresh.nbytes >= _OWN_MAPPING_BYTES:
+        first = ctypes.c_void_p(fresh.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(first, ctypes.c_size_t(fresh.nbytes), mmap.MADV_HUGEPAGE)
+    return fresh
 
 
 class HostMemory:
     """Hands out zeroed buffers. They are unpinned with this object, and freed with their views."""
 
     def __init__(self, device: torch.device, folder: str | os.PathLike[str] | None) -> None:
-        self.device, self.folder = device, folder
+        self.device = device
+        self.folder = folder
 
     def zeros(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "meta":
@@ -45,7 +56,8 @@ class HostMemory:
         # Faulting huge pages in first, on all threads, leaves the driver only the mapping.
         memory = mmap.mmap(-1, size + PAGE_BYTES, flags=mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
-        memory.madvise(mmap.MADV_DONTFORK)  # or forking a data loader would copy pinned pages
+        # Otherwise, forking a data loader would copy every pinned page.
+        memory.madvise(mmap.MADV_DONTFORK)
         skipped = -torch.frombuffer(memory, dtype=torch.uint8).data_ptr() % PAGE_BYTES
         raw = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=skipped)
         raw[:: mmap.PAGESIZE] = 0

@@ -9,121 +9,157 @@ Three rules keep every update:
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from sharded_tbe.kernels.layout import Ids
-from sharded_tbe.kernels.lookup.prepare import Prepared
-from sharded_tbe.storage.cache import Admission, RowCache
+from sharded_tbe.kernels.batch import Ids
+from sharded_tbe.kernels.buffers import Buffers
+from sharded_tbe.kernels.lookup.linearize import Linearized
+from sharded_tbe.kernels.lookup.runs import Prepared
+from sharded_tbe.kernels.ops import ops_for
+from sharded_tbe.storage.cache import Admission, Pins, RowCache
+from sharded_tbe.storage.sorting import Sort, Sorter
 from sharded_tbe.storage.streams import CudaStreams, Streams
 
-# A batch is released once this many later ones have been prepared, and prepared afresh if it is
-# still wanted. That bounds pins and memory whatever the caller holds on to.
-WINDOW = 16
-_BITS = 31  # over WINDOW, so that a bit is swept out of the slots before its next use
+# A batch is released once this many later ones have been prepared, and is prepared afresh if it is
+# still wanted. That bounds pins and memory, whatever the caller holds on to.
+MAX_IN_FLIGHT = 16
+# There are more bits than batches, so that a bit is cleared from the slots before its next use.
+_PIN_BITS = 31
 
 
 @dataclass(eq=False)
-class Batch:
+class InFlight:
+    """One batch, from its preparation to its release."""
+
     serial: int
-    prepared: Prepared | None  # None once released
+    prepared: Prepared | None = None  # None once the batch is released.
     admission: Admission | None = None
-    ready: Any = None  # the event that ends its work on the side streams
-    identity: Hashable = None
-    inputs: tuple[Any, ...] = ()  # kept so that their memory, and so their identity, is not reused
+    ready: Any = None  # The event that ends its work on the side streams.
+    identity: Hashable = None  # What a prefetched batch is known by.
+    inputs: tuple[torch.Tensor, ...] = ()  # Kept so that no other tensor gets their identity.
 
 
-class Pipeline:
-    def __init__(self, device: torch.device, cache: RowCache | None) -> None:
+class InFlightBatches:
+    """Prepares batches, fetches their rows, and keeps those rows in place until their release."""
+
+    def __init__(self, buffers: Buffers, cache: RowCache | None) -> None:
+        device = buffers.device
         self.cache = cache
         self.streams = CudaStreams(device) if device.type == "cuda" else Streams()
-        self.flight: dict[int, Batch] = {}
-        self.queue: dict[Hashable, Batch] = {}  # prefetched, and not yet taken by a forward
-        self.abandoned: deque[Batch] = deque()  # filled by the garbage collector, at any moment
-        self.serial = 0
+        self.sorter = Sorter(device, buffers.layout.key_dtype, buffers.checked)
+        self.prefetched: dict[Hashable, InFlight] = {}  # Those that no forward pass has taken yet.
+        # The garbage collector adds to this at any moment, and the next `_start` releases them.
+        self.abandoned: deque[InFlight] = deque()
+        self._buffers = buffers
+        self._ops = ops_for(device)
+        self._by_serial: dict[int, InFlight] = {}
+        self._last_serial = 0
 
-    def start(self, prepare: Callable[[], Prepared], aside: bool) -> Batch:
-        """Prepare a batch and fetch its rows, after what the current stream holds: on the side
-        streams, or with no cache on the current stream itself."""
-        self.serial += 1
-        self._sweep()
-        batch, streams = Batch(self.serial, None), self.streams
-        if not aside:
-            self._prepare(batch, prepare)
+    def prefetch(self, ids: Ids, identity: Hashable, inputs: tuple[torch.Tensor, ...]) -> None:
+        """Start a batch on the side streams, for a forward pass to find under `identity`."""
+        batch = self._start(ids, on_side_streams=True)
+        batch.identity, batch.inputs = identity, inputs
+        if ids.indices.is_cuda:  # They belong to the caller's stream, whichever that is.
+            for tensor in (ids.indices, ids.offsets, ids.segments.array):
+                tensor.record_stream(self.streams.prepare)
+        self.prefetched[identity] = batch
+
+    def start_now(self, source: Ids | Linearized) -> InFlight:
+        """Start a batch that is needed at once. Only the side streams may change the cache."""
+        batch = self._start(source, on_side_streams=self.cache is not None)
+        self.arrive(batch)
+        return batch
+
+    def arrive(self, batch: InFlight) -> None:
+        """Make the batch's rows usable by what the model's stream gets next."""
+        if batch.ready is not None:
+            self.streams.wait(self.streams.model, batch.ready)
+        if self.cache is not None and batch.admission is not None:
+            self.cache.move(batch.admission.late)
+
+    def release(self, batch: InFlight) -> None:
+        """Let the batch's rows go, once the model's stream has run what it holds now."""
+        if self._by_serial.pop(batch.serial, None) is None:
+            return
+        streams = self.streams
+        if self.prefetched.get(batch.identity) is batch:
+            # The batch was never used, but the index is waiting for its late copies.
+            del self.prefetched[batch.identity]
+            current = streams.current()
+            streams.use(streams.model)
+            self.arrive(batch)
+            streams.use(current)
+        if batch.ready is not None:  # The side streams will reuse its slots and its memory.
+            streams.order(streams.model, streams.prepare)
+        batch.prepared, batch.admission, batch.inputs = None, None, ()
+
+    def refresh(self) -> None:
+        """Before a forward or backward pass, take in what was written through views."""
+        self.streams.follow()
+        if self.cache is not None and self.cache.stale:
+            with self.side_streams_paused():
+                self.cache.reload()
+
+    @contextmanager
+    def side_streams_paused(self) -> Iterator[None]:
+        """Work on the model's stream, after all that the side streams hold and before any more."""
+        streams = self.streams
+        streams.follow()
+        streams.order(streams.prepare, streams.model)
+        streams.order(streams.copy, streams.model)
+        yield
+        streams.order(streams.model, streams.prepare)
+
+    def _start(self, source: Ids | Linearized, on_side_streams: bool) -> InFlight:
+        """Prepare a batch and fetch its rows, after what the current stream holds."""
+        self._last_serial += 1
+        self._release_unwanted()
+        batch, streams = InFlight(self._last_serial), self.streams
+        if not on_side_streams:
+            self._prepare(batch, source)
             return batch
         current, last = streams.current(), streams.prepare
         try:
-            streams.order(current, last)
-            streams.use(last)
-            self._prepare(batch, prepare)
+            streams.order(current, streams.prepare)
+            streams.use(streams.prepare)
+            self._prepare(batch, source)
             if self.cache is not None:
-                streams.order(last, streams.copy)
-                streams.use(last := streams.copy)
+                last = streams.copy
+                streams.order(streams.prepare, streams.copy)
+                streams.use(streams.copy)
                 if batch.admission is not None:
                     self.cache.move(batch.admission.early)
-            batch.ready = streams.mark(last, batch.serial % _BITS)
+            batch.ready = streams.mark(last, name=batch.serial % _PIN_BITS)
         finally:
             streams.use(current)
         return batch
 
-    def _prepare(self, batch: Batch, prepare: Callable[[], Prepared]) -> None:
-        batch.prepared = prepare()
-        self.flight[batch.serial] = batch
+    def _prepare(self, batch: InFlight, source: Ids | Linearized) -> None:
+        if isinstance(source, Ids):
+            sort = self.sorter.lease(source.indices.numel())
+            linearized = self._ops.linearize(self._buffers, source, sort.keys)
+        else:
+            sort, linearized = Sort(source.keys), source
+        batch.prepared = self._ops.find_runs(self._buffers, linearized, sort.run())
+        self._by_serial[batch.serial] = batch
         if self.cache is not None:
-            live = sum(1 << serial % _BITS for serial in self.flight)
-            batch.admission = self.cache.admit(batch.prepared.keys, 1 << batch.serial % _BITS, live)
+            pins = Pins(own=_pin(batch.serial), live=sum(map(_pin, self._by_serial)))
+            batch.admission = self.cache.admit(batch.prepared.keys, sort, pins)
 
-    def enqueue(self, identity: Hashable, ids: Ids, given: Any, batch: Batch) -> None:
-        batch.identity, batch.inputs = identity, given
-        if ids.indices.is_cuda:  # They belong to the caller's stream, whichever that is.
-            for tensor in (ids.indices, ids.offsets, ids.segments.array):
-                tensor.record_stream(self.streams.prepare)
-        self.queue[identity] = batch
-
-    def arrive(self, batch: Batch) -> None:
-        """Make the batch's rows usable by what the model's stream gets next."""
-        if batch.ready is not None:
-            self.streams.wait(self.streams.compute, batch.ready)
-        if self.cache is not None and batch.admission is not None:
-            self.cache.move(batch.admission.late)
-
-    def refresh(self) -> None:
-        """Before a forward or backward: take in what was written through views."""
-        self.streams.follow()
-        if self.cache is not None and self.cache.stale:
-            with self.alone():
-                self.cache.reload()
-
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """Work on the model's stream while the side streams stand still."""
-        streams = self.streams
-        streams.follow()
-        streams.order(streams.prepare, streams.compute)
-        streams.order(streams.copy, streams.compute)
-        yield
-        streams.order(streams.compute, streams.prepare)
-
-    def release(self, batch: Batch) -> None:
-        if self.flight.pop(batch.serial, None) is None:
-            return
-        streams = self.streams
-        if self.queue.get(batch.identity) is batch:  # never used
-            del self.queue[batch.identity]
-            current = streams.current()
-            streams.use(streams.compute)
-            self.arrive(batch)
-            streams.use(current)
-        if batch.ready is not None:  # before the side stream reuses its slots and its memory
-            streams.order(streams.compute, streams.prepare)
-        batch.prepared, batch.admission, batch.inputs = None, None, ()
-
-    def _sweep(self) -> None:
+    def _release_unwanted(self) -> None:
         while self.abandoned:
             self.release(self.abandoned.popleft())
-        while self.flight and (oldest := next(iter(self.flight))) <= self.serial - 1 - WINDOW:
-            self.release(self.flight[oldest])
+        while self._by_serial:
+            oldest = next(iter(self._by_serial.values()))
+            if self._last_serial - oldest.serial <= MAX_IN_FLIGHT:
+                break
+            self.release(oldest)
+
+
+def _pin(serial: int) -> int:
+    return 1 << serial % _PIN_BITS

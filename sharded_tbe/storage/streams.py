@@ -5,13 +5,17 @@ from typing import Any
 
 import torch
 
+from sharded_tbe._util.compat import current_stream_handle
+
+_HIGH_PRIORITY = -1
+
 
 class Streams:
-    """On the CPU everything happens at once, and these do nothing."""
+    """A module's three streams. This class is the CPU's, where everything happens at once."""
 
-    compute: Any = None  # where the last forward or backward ran
-    prepare: Any = None
-    copy: Any = None
+    model: Any = None  # The stream on which the last forward or backward pass ran.
+    prepare: Any = None  # Sorts batches, and decides which rows move.
+    copy: Any = None  # Moves them.
 
     def current(self) -> Any:
         return None
@@ -19,13 +23,14 @@ class Streams:
     def use(self, stream: Any) -> None:
         """Make `stream` the current one."""
 
-    def mark(self, stream: Any, name: int = -1) -> Any:
+    def mark(self, stream: Any, name: int | None = None) -> Any:
         """An event for what `stream` holds now. It lasts until its `name` is marked again."""
 
     def wait(self, stream: Any, event: Any) -> None:
         """Hold back what `stream` gets from now on, until `event`."""
 
     def order(self, first: Any, then: Any) -> None:
+        """Hold back what `then` gets from now on, until `first` has run what it holds now."""
         self.wait(then, self.mark(first))
 
     def follow(self) -> None:
@@ -36,36 +41,39 @@ class Streams:
 
 
 class CudaStreams(Streams):
+    """The streams on a GPU. One batch can be sorted while another's rows move."""
+
     def __init__(self, device: torch.device) -> None:
-        self.index = device.index
-        self.compute = self.current()
-        # Two, so that the next batch is sorted while this one's rows cross PCIe.
-        self.prepare, self.copy = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
-        self.events: dict[int, torch.cuda.Event] = {}
-        # Buffers belong to the model's stream, and must not be reused while these still run.
+        self._index = device.index
+        self.model = self.current()
+        self.prepare = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+        self.copy = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
+        self._events: dict[int | None, torch.cuda.Event] = {}
+        # Buffers belong to the model's stream, and must not be reused while the others still run.
         for stream in (self.prepare, self.copy):
             weakref.finalize(self, stream.synchronize).atexit = False
 
     def current(self) -> Any:
-        return torch.cuda.current_stream(self.index)
+        return torch.cuda.current_stream(self._index)
 
     def use(self, stream: Any) -> None:
         torch.cuda.set_stream(stream)
 
-    def mark(self, stream: Any, name: int = -1) -> Any:
-        if name not in self.events:
-            self.events[name] = torch.cuda.Event()
-        self.events[name].record(stream)
-        return self.events[name]
+    def mark(self, stream: Any, name: int | None = None) -> Any:
+        if name not in self._events:
+            self._events[name] = torch.cuda.Event()
+        self._events[name].record(stream)
+        return self._events[name]
 
     def wait(self, stream: Any, event: Any) -> None:
         event.wait(stream)
 
     def follow(self) -> None:
-        if torch._C._cuda_getCurrentRawStream(self.index) != self.compute.cuda_stream:
-            self.order(self.compute, current := self.current())
-            self.compute = current
+        if current_stream_handle(self._index) != self.model.cuda_stream:
+            current = self.current()
+            self.order(self.model, current)
+            self.model = current
 
     def synchronize(self) -> None:
-        for stream in (self.compute, self.prepare, self.copy):
+        for stream in (self.model, self.prepare, self.copy):
             stream.synchronize()

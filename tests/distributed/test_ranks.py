@@ -40,8 +40,14 @@ def gloo_results(request, tmp_path_factory):
     return launch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("ranks", "name"), [(ranks, name) for ranks in (1, 2, 4) for name in names("gloo", ranks)]
+    ("ranks", "name"),
+    [
+        pytest.param(ranks, name, marks=pytest.mark.xdist_group(f"gloo on {ranks}"))
+        for ranks in (1, 2, 4)
+        for name in names("gloo", ranks)
+    ],
 )
 def test_gloo(gloo_results, ranks, name):
     if errors := gloo_results(ranks)[name]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
-from sharded_tbe.kernels.launch import Kernel
+from sharded_tbe.kernels.launch import Launcher
 from tests.support import (
     assert_close,
     assert_same,
@@ -53,7 +53,7 @@ def test_a_step_never_waits_for_the_device(placement, inputs):
 
 
 def compiled_variants():
-    return sorted((k.name, len(k.compiled)) for k in gc.get_objects() if type(k) is Kernel)
+    return sorted((k.name, len(k.variants)) for k in gc.get_objects() if type(k) is Launcher)
 
 
 @pytest.mark.parametrize("placement", ["hbm", "mixed"])
@@ -99,7 +99,9 @@ def test_recurring_batch_sizes_replay_graphs_with_the_same_results(policy, slots
     assert_same((train(tbe, on_gpu, ahead=2), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))
     train(twin, batches, ahead=2)
     assert tbe.cache_stats() == twin.cache_stats()
-    assert sum(size.then is not None for size in tbe._storage.rows.sorter.sizes) >= 2
+    assert (
+        sum(len(sort.captured_work) for sort in tbe._runtime.batches.sorter.graphed.values()) >= 2
+    )
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from sharded_tbe.embedding.monitors import report_steps
+from sharded_tbe._util.log import report_steps
 from tests.support import DIMS, ROWS, batch_of, make_module, random_batch, train
 
 COUNTERS = "requested_ids unique_ids unique_misses no_slot evictions write_backs bytes_moved"

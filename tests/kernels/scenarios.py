@@ -111,9 +111,9 @@ def overrun(device):
     """Returns the complaint about an output with room for one bag in two, and what follows it."""
     tbe = make_module(device, "mixed", optim.SGD(), check_accesses=True)
     batch, memory = batch_of([[1]] * 6, device), torch.zeros(2, sum(DIMS), device=device)
-    ids = tbe._reader.read(batch.indices, batch.offsets, None, None).ids
+    ids = tbe._runtime.parser.parse(batch.indices, batch.offsets, None, None).ids
     try:
-        forward_triton(memory[0], tbe._storage.rows, ids, None, tbe._lookup.faults)
+        forward_triton(tbe._runtime.storage.buffers, ids, None, memory[0], faults=None)
     except IndexError as error:
         return str(error), memory[1]
     return "", memory[1]

@@ -42,5 +42,5 @@ def test_a_broken_signature_is_noticed(load, monkeypatch):
 
 
 def test_a_removed_method_is_noticed(monkeypatch):
-    monkeypatch.delattr(sharded_tbe.TableBatchedEmbedding, "flush")
-    assert "sharded_tbe.TableBatchedEmbedding has flush" in api.recorded() - api.facts()
+    monkeypatch.delattr(sharded_tbe.TableBatchedEmbedding, "prefetch")
+    assert "sharded_tbe.TableBatchedEmbedding has prefetch" in api.recorded() - api.facts()

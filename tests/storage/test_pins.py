@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sharded_tbe import Cache
-from sharded_tbe.kernels.rows import PENDING
-from sharded_tbe.storage.inflight import WINDOW
+from sharded_tbe.kernels.buffers import PENDING
+from sharded_tbe.storage.inflight import MAX_IN_FLIGHT
 from tests.support import batch_of, make_module
 
 ROWS = 10
@@ -23,7 +23,7 @@ def cached(slots, policy="lfu"):
 
 def whereabouts(tbe):
     """The slot that a kernel would use for each row, or -1 for host memory."""
-    index = tbe._storage.rows.index
+    index = tbe._runtime.storage.buffers.cache.entries
     return index.where((index >= 0) & (index < PENDING.value), -1)
 
 
@@ -32,7 +32,7 @@ def whereabouts(tbe):
 @given(slots=st.integers(1, 6), data=st.data())
 def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
     tbe, flight = cached(slots, policy), []  # each batch, with its output once it has one
-    for _ in range(WINDOW - 4):
+    for _ in range(MAX_IN_FLIGHT - 4):
         batch = batch_of([data.draw(st.lists(st.integers(0, ROWS - 1), min_size=1, max_size=4))])
         before = whereabouts(tbe)
         batch.prefetch(tbe)
@@ -40,7 +40,8 @@ def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
         for earlier, _ in flight:
             assert after[earlier.indices].equal(before[earlier.indices])
         resident = (after >= 0).nonzero()[:, 0]
-        assert tbe._storage.slots.keys[after[resident]].tolist() == resident.tolist()
+        slot_keys = tbe._runtime.storage.buffers.cache.slot_keys
+        assert slot_keys[after[resident]].tolist() == resident.tolist()
         flight.append((batch, None))
         for pick in data.draw(st.lists(st.integers(0, 3), max_size=4)):
             if flight:
@@ -54,18 +55,18 @@ def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
 @pytest.mark.parametrize("used", [True, False], ids=["used", "expired"])
 def test_a_row_in_use_in_host_memory_moves_with_the_model(used):
     tbe = cached(1)
-    first, stranded, late = batch_of([[0]]), batch_of([[1]]), batch_of([[1]])
+    first, bypassing, late = batch_of([[0]]), batch_of([[1]]), batch_of([[1]])
     first.prefetch(tbe)
-    output = stranded.forward(tbe)
+    output = bypassing.forward(tbe)
     first.train(tbe)
     late.prefetch(tbe)
     assert whereabouts(tbe)[1] == -1
     if used:
         late.train(tbe)
-        # The stranded batch now uses the slot, and so holds it.
+        # The bypassing batch now uses the slot, and so holds it.
         batch_of([[2]]).train(tbe)
     else:
-        for _ in range(WINDOW + 1):
+        for _ in range(MAX_IN_FLIGHT + 1):
             batch_of([[]]).train(tbe)
     assert whereabouts(tbe)[1] == 0
     output.sum().backward()

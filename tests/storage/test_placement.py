@@ -187,7 +187,7 @@ def test_2000_steps_with_random_delays_on_every_stream(optimizer, cache):
     tbe = make_module("cuda", "mixed", optimizer, rows=rows, cache=cache)
     hbm = make_module("cuda", "hbm", optimizer, rows=rows)
     caller = torch.cuda.Stream()
-    own = tbe._pipeline.streams
+    own = tbe._runtime.batches.streams
     streams = [torch.cuda.current_stream(), caller, own.prepare, own.copy]
     torch.cuda.synchronize()
 

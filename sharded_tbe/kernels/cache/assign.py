@@ -1,4 +1,8 @@
-"""Gives each picked miss a slot, and lists the rows that have to move for that."""
+"""The fourth step in admitting a batch: give each picked miss a slot, and list the copies.
+
+This changes the index, but no slot's key or dirty flag. Those describe the data that a slot holds,
+so they change with it, in `transfer.py`.
+"""
 
 from __future__ import annotations
 
@@ -8,137 +12,181 @@ import torch
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.cache.score import (
+from sharded_tbe.kernels.buffers import PENDING, BufferArgs, Buffers
+from sharded_tbe.kernels.cache.policies import EvictionPolicy, policy_args
+from sharded_tbe.kernels.cache.select import Pairs
+from sharded_tbe.kernels.cache.slots import (
     ADMITTED,
     EVICTIONS,
+    LIVE_PINS,
+    OWN_PIN,
     WRITE_BACKS,
     Slots,
-    Turn,
     count,
+    count_torch,
     entries_of,
-    entry_of,
-    tally,
+    entries_torch,
+    history,
+    history_triton,
+    score_in,
+    score_in_triton,
 )
-from sharded_tbe.kernels.cache.select import Pairs
-from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, cdiv
-from sharded_tbe.kernels.rows import PENDING, Store
+from sharded_tbe.kernels.launch import Ptr, cdiv, kernel
+from sharded_tbe.kernels.portable import for_torch
 from sharded_tbe.kernels.tiles import IDS_BLOCK
 
-_LAST = tl.constexpr(2**15 - 1)
+# Victims are sorted by the top bits of their keys alone, because int16 sorts twice as fast.
+_SORTED_BITS = 15
+_SORTS_LAST = tl.constexpr((1 << _SORTED_BITS) - 1)
 
 
 class Match(NamedTuple):
-    """Picked misses and slots: miss `pairs.left[i]` is to get slot `pairs.right[order[i]]`."""
+    """Miss `pairs.misses[i]` is to get the slot `pairs.victims[victim_order[i]]`."""
 
     pairs: Pairs
-    order: torch.Tensor
-    stranded: torch.Tensor  # as in `Claims`
+    victim_order: Ptr
+    bypassed: Ptr  # As in `Misses`.
 
 
 class Moves(NamedTuple):
-    """For each of the first `length` pairs of a miss and a slot, the key to move, or `no_key`.
+    """For each of the first `length` pairs of a miss and a slot, the keys to copy, or `no_key`.
 
-    Misses and victims are both in address order, in which host memory is fastest.
+    Misses and victims are both in the order of their addresses, in which host memory is fastest.
     """
 
-    length: torch.Tensor
-    slots: torch.Tensor
-    out: torch.Tensor  # the slot's dirty row
-    early: torch.Tensor  # the new row, if no batch in flight can be using it
-    late: torch.Tensor  # the new row otherwise; it moves between two kernels of the model's stream
+    length: Ptr
+    slots: Ptr
+    evicted: Ptr  # The slot's old row, if it is dirty.
+    early: Ptr  # The new row, if no batch in flight can be using it.
+    late: Ptr  # The new row otherwise. It moves between two kernels of the model's stream.
 
 
-def _coarse(rows: Store) -> int:
-    """Bits that victims' keys lose for their sort, which 16-bit keys make twice as fast."""
-    return max(rows.layout.no_key.bit_length() - 15, 0)
+def _unsorted_bits(buffers: Buffers) -> int:
+    return max(buffers.layout.no_key.bit_length() - _SORTED_BITS, 0)
 
 
-def order_torch(rows: Store, slots: Slots, pairs: Pairs) -> torch.Tensor:
+def order_victims_torch(buffers: Buffers, pairs: Pairs) -> torch.Tensor:
     """The order of the picked slots by the addresses of their rows, roughly."""
-    return (slots.keys[pairs.right] >> _coarse(rows)).argsort(stable=True)
+    keys = buffers.require_cache().slot_keys[pairs.victims[: int(pairs.length)]]
+    return (keys >> _unsorted_bits(buffers)).argsort(stable=True)
 
 
-def assign_torch(rows: Store, slots: Slots, keys: torch.Tensor, match: Match, turn: Turn) -> Moves:
-    assert rows.index is not None
-    assert rows.dirty is not None
-    pairs, no_key = match.pairs, rows.layout.no_key
-    slot, late = pairs.right[match.order], match.stranded[pairs.left] != 0
-    new, old = keys[pairs.left], slots.keys[slot]
-    full, dirty = old != no_key, rows.dirty[slot] != 0
-    old_tables, old_entries = entries_of(rows, old)
-    new_tables, new_entries = entries_of(rows, new)
-    rows.index[old_entries[full]] = ~(slots.scores[slot[full]].int() * (1 - turn.lru) << 1)
-    slots.scores[slot] = (~rows.index[new_entries] >> 1).short()
-    rows.index[new_entries] = slot + late.int() * PENDING.value
-    slots.keys[slot] = new
-    slots.pins[slot] = turn.bits[late.int()]
-    rows.dirty[slot] = 0
-    count(slots, ADMITTED, new_tables)
-    count(slots, EVICTIONS, old_tables[full])
-    count(slots, WRITE_BACKS, old_tables[dirty])
-    lists = old.where(dirty, no_key), new.where(~late, no_key), new.where(late, no_key)
-    return Moves(pairs.length, slot, *lists)
+def order_victims_triton(buffers: Buffers, pairs: Pairs) -> torch.Tensor:
+    sort_keys = torch.empty_like(pairs.victims, dtype=torch.int16)
+    _victim_sort_keys(
+        cdiv(sort_keys.numel(), IDS_BLOCK),
+        buffers.require_cache().slot_keys,
+        pairs,
+        _unsorted_bits(buffers),
+        sort_keys,
+        sort_keys.numel(),
+        checked=buffers.checked,
+        BLOCK=IDS_BLOCK,
+    )
+    return sort_keys.argsort(stable=True)
 
 
-def order_triton(rows: Store, slots: Slots, pairs: Pairs) -> torch.Tensor:
-    victims = torch.empty_like(pairs.right, dtype=torch.int16)
-    _list_victims(
-        cdiv(victims.numel(), IDS_BLOCK), victims, slots.keys, pairs.right, pairs.length,
-        victims.numel(), _coarse(rows), checked=rows.checked, BLOCK=IDS_BLOCK,
-    )  # fmt: skip
-    return victims.argsort(stable=True)
-
-
-def assign_triton(rows: Store, slots: Slots, keys: torch.Tensor, match: Match, turn: Turn) -> Moves:
-    size, new = min(keys.numel(), slots.keys.numel()), match.pairs.right.new_empty
-    moves = Moves(new(1), new(size), *(keys.new_empty(size) for _ in range(3)))
-    _assign(
-        cdiv(size, IDS_BLOCK), rows.bound, slots, turn, keys, *match, moves, rows.layout.no_key,
-        checked=rows.checked, BLOCK=IDS_BLOCK,
-    )  # fmt: skip
-    return moves
-
-
-@Kernel
-def _list_victims(
-    victims: Ptr, keys: Ptr, picked: Ptr, length: Ptr, size: int, coarse: int, BLOCK: tl.constexpr
+@kernel
+def _victim_sort_keys(
+    slot_keys: Ptr, pairs: Pairs, unsorted_bits: int, out: Ptr, size: int, BLOCK: tl.constexpr
 ) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = at < load(length, size * 0)
-    key = load(keys, load(picked, at, live), live)
-    store(victims, at, tl.where(live, key >> coarse, _LAST), at < size)
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = position < load(pairs.length, 0)
+    key = load(slot_keys, load(pairs.victims, position, live), live)
+    store(out, position, tl.where(live, key >> unsorted_bits, _SORTS_LAST), position < size)
 
 
-@Kernel
+def assign_torch(
+    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor, match: Match
+) -> Moves:
+    """Point the index at the new slots. `keys` are the batch's, sorted."""
+    cache, no_key, length = buffers.require_cache(), buffers.layout.no_key, int(match.pairs.length)
+    miss, slot = match.pairs.misses[:length], match.pairs.victims[match.victim_order[:length]]
+    late, dirty = match.bypassed[miss] != 0, cache.dirty[slot] != 0
+    new_key, old_key = keys[miss], cache.slot_keys[slot]
+    new, old = entries_torch(buffers, new_key), entries_torch(buffers, old_key)
+
+    remembered = for_torch(policy.remembered)(slots.scores[slot[old.cached]].int())
+    cache.entries[old.entry[old.cached]] = history(remembered, bypassed=0)
+    slots.scores[slot] = score_in(cache.entries[new.entry]).short()
+    cache.entries[new.entry] = slot + late.int() * PENDING.value
+    slots.pins[slot] = slots.batch_pins[torch.where(late, LIVE_PINS.value, OWN_PIN.value)]
+
+    count_torch(slots, ADMITTED, new.table)
+    count_torch(slots, EVICTIONS, old.table[old.cached])
+    count_torch(slots, WRITE_BACKS, old.table[dirty])
+    return Moves(
+        length=match.pairs.length,
+        slots=slot,
+        evicted=old_key.where(dirty, no_key),
+        early=new_key.where(~late, no_key),
+        late=new_key.where(late, no_key),
+    )
+
+
+def assign_triton(
+    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor, match: Match
+) -> Moves:
+    size = min(keys.numel(), slots.scores.numel())
+    out = Moves(
+        length=match.pairs.length.new_empty(1),
+        slots=match.pairs.victims.new_empty(size),
+        evicted=keys.new_empty(size),
+        early=keys.new_empty(size),
+        late=keys.new_empty(size),
+    )
+    _assign(
+        cdiv(size, IDS_BLOCK),
+        buffers.args,
+        slots,
+        policy_args(policy),
+        keys,
+        match,
+        out,
+        checked=buffers.checked,
+        BLOCK=IDS_BLOCK,
+    )
+    return out
+
+
+@kernel
 def _assign(
-    rows: Aligned, slots: Aligned, turn: Ptr, keys: Ptr, pairs: Ptr, order: Ptr, stranded: Ptr,
-    moves: Ptr, no_key: Long, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    index, flags = rows.cache[0], rows.cache[1]
+    buffers: BufferArgs,
+    slots: Slots,
+    policy: EvictionPolicy,
+    keys: Ptr,
+    match: Match,
+    out: Moves,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A lane takes one pair of a miss and a slot."""
     first = tl.program_id(0) * BLOCK
-    at = first + tl.arange(0, BLOCK)
-    length = load(pairs.length, first * 0)
-    store(moves.length, first * 0, length, first == 0)
-    live = at < length
+    pair = first + tl.arange(0, BLOCK)
+    length = load(match.pairs.length, 0)
+    store(out.length, 0, length, first == 0)
+    live = pair < length
     if first < length:
-        position, slot = load(pairs.left, at, live), load(pairs.right, load(order, at, live), live)
-        new, old = load(keys, position, live), load(slots.keys, slot, live)
-        late, dirty = load(stranded, position, live) != 0, load(flags, slot, live) != 0
-        new_table, new_entry, _ = entry_of(rows, new, live)
-        old_table, old_entry, full = entry_of(rows, old, live & (old != no_key))
-        old_score = load(slots.scores, slot, live).to(tl.int32) * (1 - turn.lru)
-        new_score = ~load(index, new_entry, live) >> 1
+        miss = load(match.pairs.misses, pair, live)
+        slot = load(match.pairs.victims, load(match.victim_order, pair, live), live)
+        late = load(match.bypassed, miss, live) != 0
+        dirty = load(buffers.cache.dirty, slot, live) != 0
+        new_key, old_key = load(keys, miss, live), load(buffers.cache.slot_keys, slot, live)
+        new, old = entries_of(buffers, new_key, live), entries_of(buffers, old_key, live)
+        old_score = policy.remembered(load(slots.scores, slot, live).to(tl.int32))
+        new_score = score_in_triton(load(buffers.cache.entries, new.entry, live))
+
+        # Several threads may hold one lane, and all must have read before one of them writes.
         tl.debug_barrier()
-        store(index, old_entry, ~(old_score << 1), full)
-        store(index, new_entry, slot + tl.where(late, PENDING, 0), live)
+        store(buffers.cache.entries, old.entry, history_triton(old_score, 0), old.cached)
+        store(buffers.cache.entries, new.entry, slot + tl.where(late, PENDING, 0), live)
         store(slots.scores, slot, new_score, live)
-        store(slots.keys, slot, new, live)
         # An earlier batch that found no slot for a late row will now use this one.
-        store(slots.pins, slot, load(turn.bits, late.to(tl.int32)), live)
-        store(flags, slot, 0, live)
-        store(moves.slots, at, slot, live)
-        store(moves.out, at, tl.where(dirty, old, no_key), live)
-        store(moves.early, at, tl.where(late, no_key, new), live)
-        store(moves.late, at, tl.where(late, new, no_key), live)
-        tally(slots.counters, new_table, (live,), ADMITTED)
-        tally(slots.counters, old_table, (full, dirty), EVICTIONS)
+        pins = tl.where(late, load(slots.batch_pins, LIVE_PINS), load(slots.batch_pins, OWN_PIN))
+        store(slots.pins, slot, pins, live)
+
+        store(out.slots, pair, slot, live)
+        store(out.evicted, pair, tl.where(dirty, old_key, buffers.no_key), live)
+        store(out.early, pair, tl.where(late, buffers.no_key, new_key), live)
+        store(out.late, pair, tl.where(late, new_key, buffers.no_key), live)
+        count(slots, new.table, live, (live,), ADMITTED)
+        count(slots, old.table, old.cached, (old.cached, dirty), EVICTIONS)

@@ -1,4 +1,8 @@
-"""Pairs the lowest-ranked members of two arrays, without a sort and without the host."""
+"""The third step in admitting a batch: pick as many misses as victims, lowest priorities first.
+
+There are few priorities, so a histogram finds the threshold. Nothing is sorted, and no count goes
+to the host.
+"""
 
 from __future__ import annotations
 
@@ -8,89 +12,135 @@ import torch
 import triton.language as tl
 
 from sharded_tbe.kernels.access import add, load, store
-from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr, cdiv
+from sharded_tbe.kernels.launch import Aligned, Ptr, cdiv, kernel
 from sharded_tbe.kernels.tiles import shared_grid
 
-RANKS = tl.constexpr(64)
-NEVER = tl.constexpr(63)  # the rank of what may not be picked
-_BLOCK, _PROGRAMS = 1024, 1024
+PRIORITIES = tl.constexpr(64)
+NEVER = tl.constexpr(PRIORITIES.value - 1)  # The priority of what may not be picked.
+
+_BLOCK, _MOST_PROGRAMS = 1024, 1024
+# A block makes two counts in one scan, as the halves of an int32.
+_HALF_BITS = tl.constexpr(16)
+_HALF_MASK = tl.constexpr((1 << _HALF_BITS.value) - 1)
 
 
 class Pairs(NamedTuple):
-    """Positions in each array, ascending. Only the first `length` are set."""
+    """The positions that were picked, each list ascending. Only the first `length` are set."""
 
-    left: torch.Tensor
-    right: torch.Tensor
-    length: torch.Tensor
-
-
-def pair_torch(left: torch.Tensor, right: torch.Tensor, checked: bool) -> Pairs:
-    """Pick as many from each as both can give, lowest ranks first and then lowest positions."""
-    below = [torch.bincount(r, minlength=RANKS.value).cumsum(0) for r in (left, right)]
-    count = min(int(totals[NEVER.value - 1]) for totals in below)
-    picks = []
-    for ranks, totals in zip((left, right), below, strict=True):
-        edge = int((totals < count).sum())
-        taken = ranks < edge
-        taken[(ranks == edge).nonzero()[: count - int(taken.sum()), 0]] = True
-        picks.append(taken.nonzero()[:, 0].int())
-    return Pairs(picks[0], picks[1], torch.tensor([count], dtype=torch.int32))
+    misses: Ptr
+    victims: Ptr
+    length: Ptr  # One element.
 
 
-def pair_triton(left: torch.Tensor, right: torch.Tensor, checked: bool) -> Pairs:
-    most = min(left.numel(), right.numel())
-    pairs = Pairs(*(left.new_empty(n, dtype=torch.int32) for n in (most, most, 1)))
-    totals = left.new_zeros(2 * RANKS.value, dtype=torch.int32)
-    launches = []
-    for side, ranks in enumerate((left, right)):
-        grid = shared_grid(ranks.numel(), _BLOCK, _PROGRAMS)
-        below = left.new_empty(grid * RANKS.value, dtype=torch.int32)
-        blocks = cdiv(ranks.numel(), grid * _BLOCK)
-        launches.append((grid, ranks, below, totals, side, ranks.numel(), blocks))
-        _census(*launches[-1], checked=checked, BLOCK=_BLOCK)
-    for launch, out in zip(launches, pairs[:2], strict=True):
-        _pick(*launch, out, pairs.length, checked=checked, BLOCK=_BLOCK, PROGRAMS=_PROGRAMS)
-    return pairs
+def pair_torch(misses: torch.Tensor, victims: torch.Tensor, checked: bool) -> Pairs:
+    """Pick as many from each list of priorities as both can give. Ties go to the low positions."""
+    candidates = (misses, victims)
+    at_most = [torch.bincount(each, minlength=PRIORITIES.value).cumsum(0) for each in candidates]
+    wanted = min(int(totals[NEVER.value - 1]) for totals in at_most)
+
+    def pick(priorities: torch.Tensor, totals: torch.Tensor) -> torch.Tensor:
+        threshold = int((totals < wanted).sum())
+        taken = priorities < threshold
+        ties = (priorities == threshold).nonzero().flatten()
+        taken[ties[: wanted - int(taken.sum())]] = True
+        return taken.nonzero().flatten().int()
+
+    picked_misses, picked_victims = map(pick, candidates, at_most)
+    return Pairs(picked_misses, picked_victims, torch.tensor([wanted], dtype=torch.int32))
 
 
-@Kernel
-def _census(
-    ranks: Aligned, below: Ptr, totals: Ptr, side: int, size: int, blocks: int, BLOCK: tl.constexpr
-) -> None:
-    """Count, for this program's stretch and in total, the members at or below each rank."""
-    counts = tl.zeros((RANKS,), tl.int32)
-    for block in range(blocks):
-        at = (tl.program_id(0) * blocks + block) * BLOCK + tl.arange(0, BLOCK)
-        counts += tl.histogram(load(ranks, at, at < size, NEVER).to(tl.int32), RANKS)
+class _Candidates(NamedTuple):
+    """One of the two lists, and the counts of its members at or below each priority."""
+
+    priorities: Aligned
+    size: int
+    blocks_per_program: int
+    counts: Ptr  # For each program's stretch.
+    totals: Ptr  # For the whole list.
+
+
+def pair_triton(misses: torch.Tensor, victims: torch.Tensor, checked: bool) -> Pairs:
+    def integers(size: int) -> torch.Tensor:
+        return misses.new_empty(size, dtype=torch.int32)
+
+    def count(priorities: torch.Tensor, totals: torch.Tensor) -> _Candidates:
+        size = priorities.numel()
+        programs = shared_grid(size, _BLOCK, _MOST_PROGRAMS)
+        counts = integers(programs * PRIORITIES.value)
+        candidates = _Candidates(priorities, size, cdiv(size, programs * _BLOCK), counts, totals)
+        _count_priorities(programs, candidates, checked=checked, BLOCK=_BLOCK)
+        return candidates
+
+    def pick(candidates: _Candidates, other: _Candidates) -> torch.Tensor:
+        picked = integers(min(candidates.size, other.size))
+        _pick(
+            shared_grid(candidates.size, _BLOCK, _MOST_PROGRAMS),
+            candidates,
+            other.totals,
+            picked,
+            length,
+            checked=checked,
+            BLOCK=_BLOCK,
+            PROGRAMS=_MOST_PROGRAMS,
+        )
+        return picked
+
+    length = integers(1)
+    miss_totals, victim_totals = misses.new_zeros(2, PRIORITIES.value, dtype=torch.int32)
+    of_misses, of_victims = count(misses, miss_totals), count(victims, victim_totals)
+    return Pairs(pick(of_misses, of_victims), pick(of_victims, of_misses), length)
+
+
+@kernel
+def _count_priorities(candidates: _Candidates, BLOCK: tl.constexpr) -> None:
+    """A program counts its own stretch of the list, and adds that to the totals."""
+    first_block = tl.program_id(0) * candidates.blocks_per_program
+    counts = tl.zeros((PRIORITIES,), tl.int32)
+    for block in range(candidates.blocks_per_program):
+        position = (first_block + block) * BLOCK + tl.arange(0, BLOCK)
+        priorities = load(candidates.priorities, position, position < candidates.size, NEVER)
+        counts += tl.histogram(priorities.to(tl.int32), PRIORITIES)
     counts = tl.cumsum(counts, 0)
-    rank = tl.arange(0, RANKS)
-    store(below, tl.program_id(0) * RANKS + rank, counts)
-    add(totals, side * RANKS + rank, counts, counts > 0)
+    priority = tl.arange(0, PRIORITIES)
+    store(candidates.counts, tl.program_id(0) * PRIORITIES + priority, counts)
+    add(candidates.totals, priority, counts, counts > 0)
 
 
-@Kernel
+@kernel
 def _pick(
-    ranks: Aligned, below: Ptr, totals: Ptr, side: int, size: int, blocks: int, out: Ptr,
-    count: Ptr, BLOCK: tl.constexpr, PROGRAMS: tl.constexpr,
-) -> None:  # fmt: skip
-    zero = side * 0
-    wanted = tl.minimum(load(totals, zero + NEVER - 1), load(totals, zero + RANKS + NEVER - 1))
-    store(count, zero, wanted, tl.program_id(0) == 0)
-    mine = load(totals, side * RANKS + tl.arange(0, RANKS))
-    edge = tl.sum((mine < wanted).to(tl.int32))  # all below this rank go, and `quota` at it
-    quota = wanted - tl.max(tl.where(mine < wanted, mine, 0))
+    candidates: _Candidates,
+    other_totals: Ptr,
+    picked: Ptr,
+    length: Ptr,
+    BLOCK: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+) -> None:
+    """Take every member below the threshold, and the first `quota` of those tied at it."""
+    wanted = tl.minimum(load(candidates.totals, NEVER - 1), load(other_totals, NEVER - 1))
+    store(length, 0, wanted, tl.program_id(0) == 0)
+    totals = load(candidates.totals, tl.arange(0, PRIORITIES))
+    threshold = tl.sum((totals < wanted).to(tl.int32))
+    quota = wanted - tl.max(tl.where(totals < wanted, totals, 0))
+
+    # `below` and `tied` count such members before the current block, starting with those in the
+    # stretches of the earlier programs.
     program = tl.arange(0, PROGRAMS)
     earlier = program < tl.program_id(0)
-    sure = tl.sum(load(below, program * RANKS + edge - 1, earlier & (edge > 0)))
-    tied = tl.sum(load(below, program * RANKS + edge, earlier)) - sure
-    for block in range(blocks):
-        at = (tl.program_id(0) * blocks + block) * BLOCK + tl.arange(0, BLOCK)
-        rank = load(ranks, at, at < size, NEVER).to(tl.int32)
-        packed = (rank < edge).to(tl.int32) + ((rank == edge).to(tl.int32) << 16)
-        before = tl.cumsum(packed, 0) - packed
-        tie = tied + (before >> 16)
-        taken = (rank < edge) | ((rank == edge) & (tie < quota))
-        store(out, sure + (before & 65535) + tl.minimum(tie, quota), at, taken)
-        both = tl.sum(packed)
-        sure += both & 65535
-        tied += both >> 16
+    at_threshold = program * PRIORITIES + threshold
+    below = tl.sum(load(candidates.counts, at_threshold - 1, earlier & (threshold > 0)))
+    tied = tl.sum(load(candidates.counts, at_threshold, earlier)) - below
+
+    first_block = tl.program_id(0) * candidates.blocks_per_program
+    for block in range(candidates.blocks_per_program):
+        position = (first_block + block) * BLOCK + tl.arange(0, BLOCK)
+        inside = position < candidates.size
+        priority = load(candidates.priorities, position, inside, NEVER).to(tl.int32)
+        is_below, is_tied = priority < threshold, priority == threshold
+        both = is_below.to(tl.int32) + (is_tied.to(tl.int32) << _HALF_BITS)
+        before = tl.cumsum(both, 0) - both
+        below_before, tied_before = below + (before & _HALF_MASK), tied + (before >> _HALF_BITS)
+        taken = is_below | (is_tied & (tied_before < quota))
+        store(picked, below_before + tl.minimum(tied_before, quota), position, taken)
+        in_block = tl.sum(both)
+        below += in_block & _HALF_MASK
+        tied += in_block >> _HALF_BITS

@@ -1,4 +1,8 @@
-"""Copies rows, with their elementwise state, between host memory and cache slots."""
+"""Copies rows, with their elementwise state, between host memory and cache slots.
+
+A slot's key and dirty flag change here, together with its data. So at any moment host memory and
+the dirty slots together hold every row's newest value, whatever the index says.
+"""
 
 from __future__ import annotations
 
@@ -9,146 +13,221 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.launch import Aligned, Kernel, Long, Ptr, Tile
-from sharded_tbe.kernels.layout import KEY, PLACE
-from sharded_tbe.kernels.rows import Store, describe, table_of
-from sharded_tbe.kernels.tiles import COPY_PROGRAMS, COPY_WARPS, shared_grid, tiles
+from sharded_tbe.kernels.buffers import BufferArgs, Buffers, Tiers
+from sharded_tbe.kernels.cache.slots import entries_torch
+from sharded_tbe.kernels.launch import Ptr, Tile, kernel
+from sharded_tbe.kernels.layout import FIRST_KEY
+from sharded_tbe.kernels.rows import show_alignment, table_field, table_info, table_of
+from sharded_tbe.kernels.tiles import (
+    COPY_PROGRAMS,
+    COPY_WARPS,
+    LATE_COPY_PROGRAMS,
+    shared_grid,
+    tiles,
+)
+
+_CPU_BLOCK = 1 << 24  # The CPU copies this many elements at once, which bounds its temporaries.
 
 
 class Transfer(NamedTuple):
-    """For i < `length`: write slot `slots[i]` to row `out[i]`, then fill it from row `into[i]`.
+    """For each i < `length`: write slot `slots[i]` to row `evicted[i]`, then load `loaded[i]`.
 
-    Keys may be `no_key`. Without `slots`, i is the slot, and only dirty rows are written.
+    Keys may be `no_key`, and either list may be None. There are four uses:
+
+    - the early copies of a batch have both lists, and give each slot its new key;
+    - its late copies have only `loaded`, and also point the index at the slots, which were pending;
+    - a flush has only `evicted`, and no `slots`: i is the slot, and only dirty rows are written;
+    - the reload after a flush has only `loaded`, and no `slots`.
     """
 
-    out: torch.Tensor | None
-    into: torch.Tensor | None
-    slots: torch.Tensor | None = None
-    length: torch.Tensor | None = None
-    publish: bool = False  # point the index at the slots, which were pending
+    evicted: Ptr
+    loaded: Ptr
+    slots: Ptr = None
+    length: Ptr = None
+
+    @property
+    def is_late(self) -> bool:
+        return self.evicted is None and self.slots is not None
 
 
-def transfer_torch(rows: Store, job: Transfer) -> None:
-    if job.out is not None:
-        _copy_torch(rows, job, job.out, to_host=True)
-    if job.into is not None:
-        _copy_torch(rows, job, job.into, to_host=False)
+def transfer_torch(buffers: Buffers, job: Transfer) -> None:
+    cache, no_key = buffers.require_cache(), buffers.layout.no_key
+    length = len(cache.slot_keys) if job.length is None else int(job.length)
+    if job.evicted is not None:
+        keys = job.evicted[:length]
+        wanted = (keys != no_key) & (cache.dirty != 0 if job.slots is None else True)
+        slots = _wanted_slots(job, wanted)
+        _copy_torch(buffers, keys[wanted], slots, to_host=True)
+        cache.dirty[slots] = 0
+    if job.loaded is not None:
+        keys = job.loaded[:length]
+        wanted = keys != no_key
+        slots = _wanted_slots(job, wanted)
+        _copy_torch(buffers, keys[wanted], slots, to_host=False)
+        if job.is_late:
+            cache.slot_keys[slots] = keys[wanted]
+            cache.entries[entries_torch(buffers, keys[wanted]).entry] = slots
+        elif job.slots is not None:
+            cache.slot_keys[job.slots[:length]] = keys
 
 
-def _copy_torch(rows: Store, job: Transfer, keys: torch.Tensor, to_host: bool) -> None:
-    assert rows.index is not None
-    assert rows.dirty is not None
-    wanted = keys != rows.layout.no_key
-    if to_host and job.slots is None:
-        wanted &= rows.dirty != 0
-    keys, order = keys[wanted].sort()
-    slots = (wanted.nonzero()[:, 0].int() if job.slots is None else job.slots[wanted])[order]
-    states = [plane for name, plane in rows.states.items() if name not in rows.per_row]
-    for place, span in rows.layout.split(keys):
+def _wanted_slots(job: Transfer, wanted: torch.Tensor) -> torch.Tensor:
+    positions = wanted.nonzero().flatten().int()
+    return positions if job.slots is None else job.slots[positions]
+
+
+def _copy_torch(buffers: Buffers, keys: torch.Tensor, slots: torch.Tensor, to_host: bool) -> None:
+    keys, order = keys.sort()
+    slots = slots[order]
+    states = [tiers for tiers in buffers.states.values() if not tiers.per_row]
+    for table, span in buffers.layout.split(keys):
         if span.start == span.stop:
             continue
-        planes = [rows.weights, *(states if place.key < rows.layout.trained_rows else ())]
-        block = (1 << 24) // place.dim
-        for ids, at in zip(keys[span].split(block), slots[span].split(block), strict=True):
-            ids = ids.long() - place.key
-            for plane in planes:
+        trained = table.first_key < buffers.layout.trained_rows
+        block = _CPU_BLOCK // table.dim
+        for some_keys, at in zip(keys[span].split(block), slots[span].split(block), strict=True):
+            ids = some_keys.long() - table.first_key
+            for tiers in [buffers.weights, *states] if trained else [buffers.weights]:
+                home, in_slots = buffers.home(tiers, table), buffers.in_slots(tiers, table)
                 if to_host:
-                    rows.home(plane, place)[ids] = rows.slots(plane, place)[at]
+                    home[ids] = in_slots[at]
                 else:
-                    rows.slots(plane, place)[at] = rows.home(plane, place)[ids]
-            if job.publish:
-                rows.index[ids + place.entry] = at
+                    in_slots[at] = home[ids]
 
 
-def transfer_triton(rows: Store, job: Transfer) -> None:
-    width = 1 << (rows.slot_dim - 1).bit_length()
-    keys = job.into if job.out is None else job.out
-    assert keys is not None
-    # Unaligned rows, and those with state, need more registers for their addresses.
-    crowded = (rows.layout.vector == 1) + (len(rows.states) > len(rows.per_row))
-    block, size = tiles(width).copied >> crowded, keys.numel()
-    # Late rows are rare and hold the model up, so many programs look for them.
+def transfer_triton(buffers: Buffers, job: Transfer) -> None:
+    width = 1 << (buffers.require_cache().slot_dim - 1).bit_length()
+    size = (job.loaded if job.evicted is None else job.evicted).numel()
+    # Unaligned rows need more registers for their addresses, and so do rows with state.
+    block = tiles(width).copied
+    if buffers.layout.vector == 1:
+        block //= 2
+    if not all(tiers.per_row for tiers in buffers.states.values()):
+        block //= 2
     _transfer(
-        shared_grid(size, block, 128 if job.publish else COPY_PROGRAMS), rows.bound, *job[:4],
-        size, rows.layout.no_key, rows.layout.trained_rows, warps=COPY_WARPS,
-        checked=rows.checked, WIDTH=width, VECTOR=rows.layout.vector, PER_ROW=rows.per_row_bits,
-        PUBLISH=job.publish, BLOCK=block,
-    )  # fmt: skip
+        shared_grid(size, block, LATE_COPY_PROGRAMS if job.is_late else COPY_PROGRAMS),
+        buffers.args,
+        job,
+        size,
+        warps=COPY_WARPS,
+        checked=buffers.checked,
+        BLOCK=block,
+        WIDTH=width,
+        LATE=job.is_late,
+    )
+
+
+class _HostRows(NamedTuple):
+    """A block of rows in host memory."""
+
+    elements: Tile  # The offset of each element: `[rows, width]`.
+    weight_mask: Tile
+    state_mask: Tile  # Frozen tables have no state.
+    entry: Tile  # In the cache's index.
 
 
 @triton.jit
-def _home(
-    rows: Aligned, key: Tile, live: Tile, trained: Tile, columns: Tile, VECTOR: tl.constexpr
-) -> Tile:
-    """Rows' elements in host memory, the masks of their weights and state, and their entries."""
-    table = table_of(rows, key)
-    dim, offset, _, entry = describe(rows, table, VECTOR)
-    row = key - load(rows.places, table * PLACE + KEY)
-    mask = live[:, None] & (columns < dim[:, None])
-    home = ((offset + row * dim) // VECTOR * VECTOR)[:, None] + columns
-    return home, mask, mask & (key < trained)[:, None], entry + row
+def _host_rows(buffers: BufferArgs, key: Tile, live: Tile, columns: Tile) -> _HostRows:
+    table = table_of(buffers, key)
+    info = table_info(buffers, table)
+    row = key - table_field(buffers, table, FIRST_KEY)
+    mask = live[:, None] & (columns < info.dim[:, None])
+    return _HostRows(
+        elements=show_alignment(buffers, info.offset + row * info.dim)[:, None] + columns,
+        weight_mask=mask,
+        state_mask=mask & (key < buffers.trained_rows)[:, None],
+        entry=info.first_entry + row,
+    )
 
 
 @triton.jit
-def _swap(plane: Aligned, held: Tile, old: Tile, new: Tile, MASK: tl.constexpr) -> None:
+def _mask_of(rows: _HostRows, IS_STATE: tl.constexpr) -> Tile:
+    if IS_STATE:
+        return rows.state_mask
+    else:
+        return rows.weight_mask
+
+
+@triton.jit
+def _swap(
+    tiers: Tiers, in_slots: Tile, old: _HostRows, new: _HostRows, IS_STATE: tl.constexpr
+) -> None:
+    """Write the slots to the `old` rows and fill them from the `new` ones. Either may be None."""
     if new is not None:
-        values = load(plane[1], new[0], new[MASK])
+        incoming = load(tiers.host, new.elements, _mask_of(new, IS_STATE))
     if old is not None:
-        store(plane[1], old[0], load(plane[2], held, old[MASK]), old[MASK])
+        mask = _mask_of(old, IS_STATE)
+        store(tiers.host, old.elements, load(tiers.slots, in_slots, mask), mask)
     if new is not None:
-        tl.debug_barrier()  # The slots have been read.
-        store(plane[2], held, values, new[MASK])
+        tl.debug_barrier()  # All threads have now read the slots.
+        store(tiers.slots, in_slots, incoming, _mask_of(new, IS_STATE))
 
 
 @triton.jit
-def _move(
-    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, at: Tile, inside: Tile, no_key: Tile,
-    trained: Tile, columns: Tile, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
-    PUBLISH: tl.constexpr,
-) -> None:  # fmt: skip
-    slot = at
-    if slots is not None:
-        slot = load(slots, at, inside)
+def _move_block(
+    buffers: BufferArgs,
+    job: Transfer,
+    position: Tile,
+    inside: Tile,
+    columns: Tile,
+    LATE: tl.constexpr,
+) -> None:
+    slot = position
+    if job.slots is not None:
+        slot = load(job.slots, position, inside)
     old = None
     new = None
-    if out is not None:
-        key = load(out, at, inside)
-        live = inside & (key != no_key)
-        if slots is None:
-            live = live & (load(rows.cache[1], slot, live) != 0)
-        old = _home(rows, key, live, trained, columns, VECTOR)
-    if into is not None:
-        key = load(into, at, inside)
-        live = inside & (key != no_key)
-        new = _home(rows, key, live, trained, columns, VECTOR)
-    held = (slot.to(tl.int64) * (rows.cache[2] // VECTOR) * VECTOR)[:, None] + columns
-    _swap(rows.weights, held, old, new, 1)
-    for i in tl.static_range(len(rows.states)):
-        if not PER_ROW >> i & 1:
-            _swap(rows.states[i], held, old, new, 2)
-    if PUBLISH:
-        store(rows.cache[0], new[3], slot, live)  # type: ignore[index]
+    if job.evicted is not None:
+        old_key = load(job.evicted, position, inside)
+        written = inside & (old_key != buffers.no_key)
+        if job.slots is None:
+            written = written & (load(buffers.cache.dirty, slot, written) != 0)
+        old = _host_rows(buffers, old_key, written, columns)
+    if job.loaded is not None:
+        new_key = load(job.loaded, position, inside)
+        filled = inside & (new_key != buffers.no_key)
+        new = _host_rows(buffers, new_key, filled, columns)
+
+    first = slot.to(tl.int64) * (buffers.cache.slot_dim // buffers.vector) * buffers.vector
+    in_slots = first[:, None] + columns
+    _swap(buffers.weights, in_slots, old, new, IS_STATE=False)
+    for i in tl.static_range(buffers.state_count):
+        if not buffers.states[i].per_row:
+            _swap(buffers.states[i], in_slots, old, new, IS_STATE=True)
+
+    if job.evicted is not None:
+        if job.slots is None:
+            tl.debug_barrier()  # All threads have now read the flags.
+        store(buffers.cache.dirty, slot, 0, written)
+    if LATE:
+        store(buffers.cache.slot_keys, slot, new_key, filled)
+        store(buffers.cache.entries, new.entry, slot, filled)  # type: ignore[union-attr]
+    elif job.slots is not None:
+        store(buffers.cache.slot_keys, slot, new_key, inside)
 
 
-@Kernel
+@kernel
 def _transfer(
-    rows: Aligned, out: Ptr, into: Ptr, slots: Ptr, count: Ptr, size: int, no_key: Long,
-    trained: Long, WIDTH: tl.constexpr, VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
-    PUBLISH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    buffers: BufferArgs,
+    job: Transfer,
+    size: int,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LATE: tl.constexpr,
+) -> None:
     """Programs take blocks in turn, so that together they sweep host memory once, in order."""
     columns = tl.arange(0, WIDTH)[None, :]
     first = tl.program_id(0) * BLOCK
-    if count is not None:
-        size = load(count, first * 0)
-    while first < size:
-        at = first + tl.arange(0, BLOCK)
-        wanted = True
-        if PUBLISH:
-            wanted = tl.max(((at < size) & (load(into, at, at < size) != no_key)).to(tl.int32)) > 0
-        if wanted:
-            _move(
-                rows, out, into, slots, at, at < size, no_key, trained, columns, VECTOR, PER_ROW,
-                PUBLISH,
-            )  # fmt: skip
+    length = size
+    if job.length is not None:
+        length = load(job.length, 0)
+    while first < length:
+        position = first + tl.arange(0, BLOCK)
+        inside = position < length
+        any_rows = True
+        if LATE:  # Most blocks have no late row.
+            late = inside & (load(job.loaded, position, inside) != buffers.no_key)
+            any_rows = tl.max(late.to(tl.int32)) > 0
+        if any_rows:
+            _move_block(buffers, job, position, inside, columns, LATE)
         first += tl.num_programs(0) * BLOCK

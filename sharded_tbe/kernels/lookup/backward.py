@@ -5,7 +5,7 @@ There are no float atomics and every sum has a fixed order, so results repeat bi
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,250 +13,307 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr, Tile
+from sharded_tbe.kernels.buffers import BufferArgs, Buffers, Workspace
+from sharded_tbe.kernels.launch import Aligned, Ptr, Tile, kernel
 from sharded_tbe.kernels.layout import Layout
-from sharded_tbe.kernels.lookup.prepare import (
-    COUNTERS,
+from sharded_tbe.kernels.lookup.runs import Prepared
+from sharded_tbe.kernels.lookup.update import (
+    Update,
+    UpdateArgs,
+    load_rows,
+    update_rows,
+    update_torch,
+)
+from sharded_tbe.kernels.lookup.work import (
     FIRST_CHUNK,
     HIGH,
-    LONGS,
+    LONG_RUNS,
     LOW,
     PIECES,
-    SHORTS,
-    WHOLE,
-    Prepared,
+    SHORT_RUNS,
+    WHOLE_RUN,
+    Item,
+    WorkLists,
+    counter,
+    load_item,
+    load_long_run,
 )
-from sharded_tbe.kernels.lookup.rounding import FORMATS
-from sharded_tbe.kernels.lookup.update import Step, begin, finish, for_triton, update_torch
-from sharded_tbe.kernels.rows import Store, describe, table_of
+from sharded_tbe.kernels.rows import table_info, table_of
 from sharded_tbe.kernels.tiles import CHUNK, backward_grid, shared_grid, tiles
 
-_CPU_BLOCK = 1 << 19  # elements updated at once, so that temporaries stay in the CPU's cache
+# The CPU updates this many elements at once, so that its temporaries stay in its cache.
+_CPU_BLOCK = 1 << 19
+_MOST_LONG_RUN_PROGRAMS = 1024
 
 
-class Sums(NamedTuple):
-    """Where summed gradients go when no optimizer is fused."""
+class Gradients(NamedTuple):
+    """The gradient of each sorted id, as a stretch of the output's gradient times a factor."""
 
-    totals: torch.Tensor  # [distinct keys, max_dim] of zeros
-    ranks: torch.Tensor  # each sorted id's line in `totals`
+    of_output: Aligned
+    offsets: Ptr  # `Prepared.grad_offsets`.
+    factors: Ptr = None  # The per-sample weight times the mean's factor, in the order of the keys.
+
+
+class RowSums(NamedTuple):
+    """Where summed gradients go when they are not to be applied at once."""
+
+    totals: Ptr  # Zeros, with a line for each distinct key.
+    lines: Ptr  # The line of each sorted id.
     stride: int
 
 
-def gradient_rows(layout: Layout, grad: torch.Tensor, dim: int) -> torch.Tensor:
-    """An overlapping view of `grad` whose row s is the gradient at source s."""
-    count = (grad.numel() - dim) // layout.vector + 1
-    return grad.as_strided((count, dim), (layout.vector, 1))
+def gradient_rows(layout: Layout, of_output: torch.Tensor, dim: int) -> torch.Tensor:
+    """An overlapping view of the output's gradient, whose row i is the one at offset i."""
+    count = (of_output.numel() - dim) // layout.vector + 1
+    return of_output.as_strided((count, dim), (layout.vector, 1))
 
 
 def backward_torch(
-    rows: Store, batch: Prepared, grad: torch.Tensor, scales: torch.Tensor | None, to: Step | Sums
+    buffers: Buffers,
+    batch: Prepared,
+    gradients: Gradients,
+    target: Update | RowSums,
+    workspace: Workspace,
 ) -> None:
-    layout, grad = rows.layout, grad.float()
-    even = all(place.dim == layout.max_dim for place in layout.places)
-    for place, span in layout.split(batch.keys):
-        if span.start == span.stop or place.key >= layout.trained_rows:
+    """Sum the gradients of each row of the tables that are not frozen, and give it to `target`."""
+    layout, of_output = buffers.layout, gradients.of_output.float()
+    one_dim = all(table.dim == layout.max_dim for table in layout.tables)
+    for table, span in layout.split(batch.keys):
+        if span.start == span.stop or table.first_key >= layout.trained_rows:
             continue
         keys, uses = batch.keys[span].unique_consecutive(return_counts=True)
-        if even:
-            table = grad.view(-1, place.dim)
-            picks = batch.sources[span].div(place.dim // layout.vector, rounding_mode="trunc")
+        # An embedding bag does the sums, with the gradients as its table and a bag for each run.
+        if one_dim:
+            rows = of_output.view(-1, table.dim)
+            picks = gradients.offsets[span].div(table.dim // layout.vector, rounding_mode="trunc")
         else:
-            sources, picks = batch.sources[span].unique(return_inverse=True)
-            table = gradient_rows(layout, grad, place.dim).index_select(0, sources)
+            distinct, picks = gradients.offsets[span].unique(return_inverse=True)
+            rows = gradient_rows(layout, of_output, table.dim).index_select(0, distinct)
+        factors = None if gradients.factors is None else gradients.factors[span]
         edges = F.pad(uses.cumsum(0, dtype=picks.dtype), (1, 0))
-        block = max(1, _CPU_BLOCK // place.dim)
+        block = max(1, _CPU_BLOCK // table.dim)
         for low in range(0, len(keys), block):
             offsets = edges[low : low + block + 1]
             part = slice(int(offsets[0]), int(offsets[-1]))
             sums = F.embedding_bag(
-                picks[part], table, offsets - part.start, mode="sum", include_last_offset=True,
-                per_sample_weights=None if scales is None else scales[span][part],
-            )  # fmt: skip
-            if isinstance(to, Step):
-                update_torch(rows, place, keys[low : low + block], sums, to)
+                picks[part],
+                rows,
+                offsets - part.start,
+                mode="sum",
+                per_sample_weights=None if factors is None else factors[part],
+                include_last_offset=True,
+            )
+            if isinstance(target, Update):
+                ids = keys[low : low + block].long() - table.first_key
+                update_torch(buffers, table, ids, sums, target)
             else:
-                to.totals[to.ranks[span][offsets[:-1]], : place.dim] = sums
+                target.totals[target.lines[span][offsets[:-1]], : table.dim] = sums
+
+
+class _Pass(NamedTuple):
+    """What the two kernels of a bucket share. One of `update` and `sums` is None.
+
+    Kernels ask this of `sums`, as Triton 3.6 cannot compare a structure that has a None inside.
+    """
+
+    keys: Ptr
+    work: WorkLists
+    bucket: int
+    chunk_sums: Aligned
+    update: UpdateArgs
+    sums: RowSums
 
 
 def backward_triton(
-    rows: Store, batch: Prepared, grad: torch.Tensor, scales: torch.Tensor | None, to: Step | Sums
+    buffers: Buffers,
+    batch: Prepared,
+    gradients: Gradients,
+    target: Update | RowSums,
+    workspace: Workspace,
 ) -> None:
-    layout, count = rows.layout, batch.keys.numel()
-    counters, items, longs = batch.work
-    if isinstance(to, Step):
-        target = (None, to.numbers, to.summary, to.serial % 2**31)
-        update = for_triton(to.update)
-        bits, lowest = FORMATS[rows.weights[0].dtype] if to.stochastic else (0, 0)
-    else:
-        target, update, bits, lowest = (to, None, None, 0), None, 0, 0  # type: ignore[assignment]
-    for number, bucket in enumerate(layout.buckets):
+    count, chunk = batch.keys.numel(), CHUNK.value
+    update: Any = target.args(buffers.dtype) if isinstance(target, Update) else None
+    sums: Any = target if update is None else None
+    assert batch.work is not None
+    for number, bucket in enumerate(buffers.layout.buckets):
         if bucket.frozen:
             break
         tile = tiles(bucket.width)
-        partials = rows.scratch(2 * (count // CHUNK + 1) * bucket.width)
-        shared = (rows.bound, partials, batch.keys, counters, number, *target)
-        constants = {
-            "WIDTH": bucket.width, "VECTOR": layout.vector, "CHUNK": CHUNK, "UPDATE": update,
-            "PER_ROW": rows.per_row_bits, "BITS": bits, "LOWEST": lowest,
-        }  # fmt: skip
+        chunk_sums = workspace.floats(2 * (count // chunk + 1) * bucket.width)
+        shared = _Pass(batch.keys, batch.work, number, chunk_sums, update, sums)
         _sum_runs(
-            backward_grid(count, bucket.share), *shared, items, grad, batch.sources, scales,
-            warps=tile.warps, checked=rows.checked, **constants, RUNS=tile.runs, USES=tile.uses,
-        )  # fmt: skip
+            backward_grid(count, bucket.feature_share),
+            buffers.args,
+            shared,
+            gradients,
+            warps=tile.warps,
+            checked=buffers.checked,
+            WIDTH=bucket.width,
+            RUNS=tile.short_runs,
+            USES=tile.uses,
+        )
         _sum_chunks(
-            shared_grid(count // (CHUNK + 1), 1, 1024), *shared, longs,
-            warps=max(4, tile.warps), checked=rows.checked, **constants, USES=tile.partials,
-        )  # fmt: skip
+            shared_grid(count // (chunk + 1), each=1, most=_MOST_LONG_RUN_PROGRAMS),
+            buffers.args,
+            shared,
+            warps=max(4, tile.warps),
+            checked=buffers.checked,
+            WIDTH=bucket.width,
+            CHUNKS=tile.chunks,
+        )
 
 
 @triton.jit
-def gradients_at(
-    grad: Aligned, sources: Ptr, scales: Ptr, at: Tile, live: Tile, dim: Tile, columns: Tile,
-    VECTOR: tl.constexpr,
-) -> Tile:  # fmt: skip
-    first = load(sources, at, live).to(tl.int64) * VECTOR
-    values = load(grad, first[:, None] + columns, live[:, None] & (columns < dim[:, None]))
-    values = values.to(tl.float32)
-    if scales is not None:
-        values *= load(scales, at, live)[:, None]
-    return values
+def load_gradients(
+    buffers: BufferArgs, gradients: Gradients, position: Tile, live: Tile, dim: Tile, columns: Tile
+) -> Tile:
+    """The gradients of the sorted ids at these positions, as a `[ids, width]` tile in fp32."""
+    first = load(gradients.offsets, position, live).to(tl.int64) * buffers.vector
+    mask = live[:, None] & (columns < dim[:, None])
+    rows = load(gradients.of_output, first[:, None] + columns, mask).to(tl.float32)
+    if gradients.factors is not None:
+        rows *= load(gradients.factors, position, live)[:, None]
+    return rows
 
 
 @triton.jit
-def _hand_out(sums: Ptr, start: Tile, live: Tile, dim: Tile, columns: Tile, total: Tile) -> None:
-    first = load(sums.ranks, start, live).to(tl.int64) * sums.stride
+def _hand_out(
+    sums: RowSums, start: Tile, live: Tile, dim: Tile, columns: Tile, total: Tile
+) -> None:
+    first = load(sums.lines, start, live).to(tl.int64) * sums.stride
     store(sums.totals, first[:, None] + columns, total, live[:, None] & (columns < dim[:, None]))
 
 
 @triton.jit
-def _partial(start: Tile, first: Tile, WIDTH: tl.constexpr, CHUNK: tl.constexpr) -> Tile:
-    """Where a chunk's sum goes. CHUNK ids hold the start of one first and one later chunk."""
-    return (start // CHUNK * 2 + first.to(tl.int32)).to(tl.int64) * WIDTH
+def _chunk_sum_offset(start: Tile, is_first: Tile, WIDTH: tl.constexpr) -> Tile:
+    """Where the sum of the chunk that begins at `start` goes.
+
+    Within any CHUNK sorted ids, at most one first chunk of a long run begins, and at most one later
+    chunk. So each such stretch has room for two sums.
+    """
+    return (start // CHUNK * 2 + is_first.to(tl.int32)).to(tl.int64) * WIDTH
 
 
 @triton.jit
-def _share(total: Tile) -> Tile:
+def _own_share(total: Tile) -> tuple[Tile, Tile]:
     """This program's stretch of a list. Lists are roughly in key order, so gradients stay in L2."""
-    each = total // tl.num_programs(0)
-    spare = (total - each * tl.num_programs(0)).to(tl.int64)
-    program = tl.program_id(0)
-    low = each * program + (spare * program // tl.num_programs(0)).to(tl.int32)
-    return low, each * (program + 1) + (spare * (program + 1) // tl.num_programs(0)).to(tl.int32)
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    each = total // programs
+    spare = (total - each * programs).to(tl.int64)
+    low = each * program + (spare * program // programs).to(tl.int32)
+    high = each * (program + 1) + (spare * (program + 1) // programs).to(tl.int32)
+    return low, high
 
 
-@Kernel
+@kernel
 def _sum_runs(
-    rows: Aligned, partials: Aligned, keys: Ptr, counters: Ptr, bucket: int, sums: Ptr,
-    numbers: Ptr, summary: Ptr, step: int, items: Ptr, grad: Aligned, sources: Ptr, scales: Ptr,
-    WIDTH: tl.constexpr, VECTOR: tl.constexpr, CHUNK: tl.constexpr, UPDATE: tl.constexpr,
-    PER_ROW: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr, RUNS: tl.constexpr,
+    buffers: BufferArgs,
+    shared: _Pass,
+    gradients: Gradients,
+    WIDTH: tl.constexpr,
+    RUNS: tl.constexpr,
     USES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Each program takes a share of the pieces, which wait on L2, and of the short runs, which
-    wait on device memory, so that the two overlap."""
-    line = bucket * COUNTERS
-    columns = tl.arange(0, WIDTH)[None, :]
-    one = tl.zeros((1,), tl.int32)
+) -> None:
+    """Sum and apply the short runs, RUNS at a time, and the pieces, USES gradients at a time.
 
-    done, stop = _share(load(counters, line + PIECES))
-    last = load(counters, line + HIGH) - 1
+    Pieces wait on L2 and short runs on device memory. Each program takes a share of both, so that
+    the two waits overlap.
+    """
+    columns = tl.arange(0, WIDTH)[None, :]
+
+    done, stop = _own_share(counter(shared.work, shared.bucket, PIECES))
+    last = counter(shared.work, shared.bucket, HIGH) - 1
     while done < stop:
-        start = load(items, (last - done) * 2)
-        code = load(items, (last - done) * 2 + 1)
-        table, kind, uses = one + (code >> 10), code >> 8 & 3, code & 255
-        key = load(keys, one + start)
-        whole = one + kind == WHOLE
-        dim = describe(rows, table, VECTOR)[0]
-        if sums is None:
-            begun = begin(rows, table, key, whole, columns, VECTOR, PER_ROW)
-        total = tl.zeros((1, WIDTH), tl.float32)
-        for used in range(0, uses, USES):
-            use = used + tl.arange(0, USES)
-            some = gradients_at(
-                grad, sources, scales, start + use, use < uses, dim, columns, VECTOR
-            )
-            total += tl.sum(some, 0)[None, :]
-        if kind != WHOLE:
-            store(partials, _partial(start, kind == FIRST_CHUNK, WIDTH, CHUNK) + columns, total)
-        elif sums is None:
-            finish(
-                rows, begun, table, key, whole, columns, total, numbers, summary, step,
-                UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
-            )  # fmt: skip
-        else:
-            _hand_out(sums, one + start, whole, dim, columns, total)
+        piece = load_item(shared.work, last - done, True)
+        _sum_piece(buffers, shared, gradients, piece, columns, WIDTH, USES)
         done += 1
 
-    shorts = load(counters, line + SHORTS)
-    first = load(counters, line + LOW)
-    done, stop = _share(tl.cdiv(shorts, RUNS))
+    short_runs = counter(shared.work, shared.bucket, SHORT_RUNS)
+    first = counter(shared.work, shared.bucket, LOW)
+    done, stop = _own_share(tl.cdiv(short_runs, RUNS))
     while done < stop:
-        _short_runs(
-            rows, keys, sums, numbers, summary, step, items, grad, sources, scales,
-            first + done * RUNS + tl.arange(0, RUNS), first + shorts, columns,
-            VECTOR, UPDATE, PER_ROW, BITS, LOWEST,
-        )  # fmt: skip
+        position = first + done * RUNS + tl.arange(0, RUNS)
+        live = position < first + short_runs
+        runs = load_item(shared.work, position, live)
+        _sum_short_runs(buffers, shared, gradients, runs, live, columns)
         done += 1
 
 
 @triton.jit
-def _short_runs(
-    rows: Aligned, keys: Ptr, sums: Ptr, numbers: Ptr, summary: Ptr, step: Tile, items: Ptr,
-    grad: Aligned, sources: Ptr, scales: Ptr, item: Tile, stop: Tile, columns: Tile,
-    VECTOR: tl.constexpr, UPDATE: tl.constexpr, PER_ROW: tl.constexpr, BITS: tl.constexpr,
-    LOWEST: tl.constexpr,
-) -> None:  # fmt: skip
-    live = item < stop
-    start = load(items, item * 2, live)
-    code = load(items, item * 2 + 1, live)
-    table, uses = code >> 10, code & 255
-    key = load(keys, start, live)
-    dim = describe(rows, table, VECTOR)[0]
-    if sums is None:
-        begun = begin(rows, table, key, live, columns, VECTOR, PER_ROW)
-    total = gradients_at(grad, sources, scales, start, live, dim, columns, VECTOR)
-    for use in range(1, tl.max(uses)):
-        total += gradients_at(grad, sources, scales, start + use, use < uses, dim, columns, VECTOR)
-    if sums is None:
-        finish(
-            rows, begun, table, key, live, columns, total, numbers, summary, step,
-            UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
-        )  # fmt: skip
+def _sum_piece(
+    buffers: BufferArgs,
+    shared: _Pass,
+    gradients: Gradients,
+    piece: Item,
+    columns: Tile,
+    WIDTH: tl.constexpr,
+    USES: tl.constexpr,
+) -> None:
+    """Sum one piece. A whole run is then applied, and a chunk is left for `_sum_chunks`."""
+    as_block = tl.zeros((1,), tl.int32)  # Adding this makes a block of one row from a scalar.
+    table, start = as_block + piece.table, as_block + piece.start
+    key = load(shared.keys, start)
+    whole = as_block + piece.kind == WHOLE_RUN
+    dim = table_info(buffers, table).dim
+    if shared.sums is None:
+        loaded = load_rows(buffers, table, key, whole, columns)
+    total = tl.zeros((1, WIDTH), tl.float32)
+    for done in range(0, piece.uses, USES):
+        use = done + tl.arange(0, USES)
+        some = load_gradients(buffers, gradients, piece.start + use, use < piece.uses, dim, columns)
+        total += tl.sum(some, 0)[None, :]
+    if piece.kind != WHOLE_RUN:
+        offset = _chunk_sum_offset(piece.start, piece.kind == FIRST_CHUNK, WIDTH)
+        store(shared.chunk_sums, offset + columns, total)
+    elif shared.sums is None:
+        update_rows(buffers, shared.update, loaded, columns, total)
     else:
-        _hand_out(sums, start, live, dim, columns, total)
+        _hand_out(shared.sums, start, whole, dim, columns, total)
 
 
-@Kernel
+@triton.jit
+def _sum_short_runs(
+    buffers: BufferArgs, shared: _Pass, gradients: Gradients, runs: Item, live: Tile, columns: Tile
+) -> None:
+    key = load(shared.keys, runs.start, live)
+    dim = table_info(buffers, runs.table).dim
+    if shared.sums is None:
+        loaded = load_rows(buffers, runs.table, key, live, columns)
+    total = load_gradients(buffers, gradients, runs.start, live, dim, columns)
+    for use in range(1, tl.max(runs.uses)):
+        total += load_gradients(buffers, gradients, runs.start + use, use < runs.uses, dim, columns)
+    if shared.sums is None:
+        update_rows(buffers, shared.update, loaded, columns, total)
+    else:
+        _hand_out(shared.sums, runs.start, live, dim, columns, total)
+
+
+@kernel
 def _sum_chunks(
-    rows: Aligned, partials: Aligned, keys: Ptr, counters: Ptr, bucket: int, sums: Ptr,
-    numbers: Ptr, summary: Ptr, step: int, longs: Ptr, WIDTH: tl.constexpr, VECTOR: tl.constexpr,
-    CHUNK: tl.constexpr, UPDATE: tl.constexpr, PER_ROW: tl.constexpr, BITS: tl.constexpr,
-    LOWEST: tl.constexpr, USES: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program adds up the chunks of one long run at a time."""
+    buffers: BufferArgs, shared: _Pass, WIDTH: tl.constexpr, CHUNKS: tl.constexpr
+) -> None:
+    """A program takes one long run at a time, adds up its chunks' sums, and applies the total."""
     columns = tl.arange(0, WIDTH)[None, :]
-    one = tl.zeros((1,), tl.int32)
-    first = load(counters, bucket * COUNTERS + LOW) // CHUNK
-    stop = first + load(counters, bucket * COUNTERS + LONGS)
+    as_block = tl.zeros((1,), tl.int32)
+    live = as_block == 0
+    first = counter(shared.work, shared.bucket, LOW) // CHUNK
+    stop = first + counter(shared.work, shared.bucket, LONG_RUNS)
     run = first + tl.program_id(0)
     while run < stop:
-        start = load(longs, run * 2)
-        chunks = tl.cdiv(load(longs, run * 2 + 1), CHUNK)
-        key = load(keys, one + start)
-        table = table_of(rows, key)
-        some = tl.zeros((USES, WIDTH), tl.float32)
-        for done in range(0, chunks, USES):
-            chunk = done + tl.arange(0, USES)
-            at = _partial(start + chunk * CHUNK, chunk == 0, WIDTH, CHUNK)
-            some += load(partials, at[:, None] + columns, (chunk < chunks)[:, None])
-        total = tl.sum(some, 0)[None, :]
-        if sums is None:
-            begun = begin(rows, table, key, one == 0, columns, VECTOR, PER_ROW)
-            finish(
-                rows, begun, table, key, one == 0, columns, total, numbers, summary, step,
-                UPDATE, VECTOR, PER_ROW, BITS, LOWEST,
-            )  # fmt: skip
+        start, uses = load_long_run(shared.work, run)
+        chunks = tl.cdiv(uses, CHUNK)
+        key = load(shared.keys, as_block + start)
+        table = table_of(buffers, key)
+        sums = tl.zeros((CHUNKS, WIDTH), tl.float32)
+        for done in range(0, chunks, CHUNKS):
+            chunk = done + tl.arange(0, CHUNKS)
+            offset = _chunk_sum_offset(start + chunk * CHUNK, chunk == 0, WIDTH)
+            sums += load(shared.chunk_sums, offset[:, None] + columns, (chunk < chunks)[:, None])
+        total = tl.sum(sums, 0)[None, :]
+        if shared.sums is None:
+            loaded = load_rows(buffers, table, key, live, columns)
+            update_rows(buffers, shared.update, loaded, columns, total)
         else:
-            dim = describe(rows, table, VECTOR)[0]
-            _hand_out(sums, one + start, one == 0, dim, columns, total)
+            dim = table_info(buffers, table).dim
+            _hand_out(shared.sums, as_block + start, live, dim, columns, total)
         run += tl.num_programs(0)

@@ -14,75 +14,103 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import add, load, store
+from sharded_tbe.kernels.batch import BatchArgs, Ids, Segment
 from sharded_tbe.kernels.launch import Ptr, Tile
-from sharded_tbe.kernels.layout import Ids, Layout, Place
+from sharded_tbe.kernels.layout import Layout, TableLayout
+
+NO_ID = tl.constexpr(-1)
+# The columns of `Faults.counts`.
+BAD_IDS, BAD_BAGS, FAULT_KINDS = (tl.constexpr(column) for column in range(3))
 
 
 class Faults(NamedTuple):
-    counts: torch.Tensor  # [tables, 2] on the device: bad ids, bad offsets
-    alarm: torch.Tensor  # [1] in pinned memory, so that the host sees it without waiting
+    """Where the forward pass counts what was out of bounds."""
+
+    counts: Ptr  # On the device, with a line for each table.
+    alarm: Ptr  # One element in pinned memory, so that the host sees it without waiting.
+
+
+class CheckedIds(NamedTuple):
+    """A block of ids after the check."""
+
+    row: Tile
+    live: Tile  # Whether the id stands for a row.
+    bad: Tile
+
+
+class CheckedBags(NamedTuple):
+    """A block of bags after the check, as stretches of `indices`."""
+
+    start: Tile
+    length: Tile
+    bad: Tile
 
 
 @triton.jit
-def check_ids(ids: Tile, rows: Tile, live: Tile) -> Tile:
-    """Returns the rows, which of them count, and which ids were bad."""
+def check_ids(ids: Tile, rows: Tile, live: Tile) -> CheckedIds:
     inside = (ids >= 0) & (ids < rows)
-    live = live & (ids != -1)
-    return tl.where(inside, ids, 0), live & (rows > 0), live & ~inside
+    live = live & (ids != NO_ID)
+    return CheckedIds(row=tl.where(inside, ids, 0), live=live & (rows > 0), bad=live & ~inside)
 
 
 @triton.jit
-def check_bags(offsets: Ptr, bag: Tile, live: Tile, ids: Tile, bags: Tile) -> Tile:
-    """Returns each bag's start and length, and which bags were bad."""
-    start = load(offsets, bag, live)
-    end = load(offsets, bag + 1, live)
+def check_bags(batch: BatchArgs, bag: Tile, live: Tile) -> CheckedBags:
+    ids = batch.id_count
+    start = load(batch.offsets, bag, live)
+    end = load(batch.offsets, bag + 1, live)
     bad = (start < 0) | (end < start) | (end > ids)
-    bad |= ((bag == 0) & (start != 0)) | ((bag == bags - 1) & (end != ids))
+    bad |= ((bag == 0) & (start != 0)) | ((bag == batch.bag_count - 1) & (end != ids))
     start = tl.minimum(tl.maximum(start, 0), ids)
     end = tl.minimum(tl.maximum(end, start), ids)
-    return start.to(tl.int32), (end - start).to(tl.int32), live & bad
+    return CheckedBags(start.to(tl.int32), (end - start).to(tl.int32), live & bad)
 
 
 @triton.jit
-def report(faults: Ptr, table: Tile, count: Tile, KIND: tl.constexpr) -> None:
+def report(faults: Faults, table: Tile, count: Tile, KIND: tl.constexpr) -> None:
+    """Add `count` faults of this kind to `table`. Both may be scalars or blocks."""
     if faults is not None:
-        spread = count * 0
-        add(faults.counts, table * 2 + KIND + spread, count.to(tl.int64), count > 0)
-        store(faults.alarm, spread, 1, count > 0)
+        each_lane = tl.zeros_like(count)
+        add(faults.counts, table * FAULT_KINDS + KIND + each_lane, count.to(tl.int64), count > 0)
+        store(faults.alarm, each_lane, 1, count > 0)
 
 
-class Stretch(NamedTuple):
-    """One segment of a batch, checked."""
+class CheckedSegment(NamedTuple):
+    """One segment of a batch after the checks."""
 
-    place: Place
-    span: slice  # of the batch's ids
+    segment: Segment
+    table: TableLayout
+    span: slice  # Of the batch's `indices`.
     rows: torch.Tensor
-    live: torch.Tensor | None  # None if every id counts
-    offsets: torch.Tensor  # from 0
-    out: int
-    stride: int
+    live: torch.Tensor | None  # Which ids stand for a row, or None if all do.
+    offsets: torch.Tensor  # Into `rows`.
 
 
-def stretches(layout: Layout, ids: Ids, faults: Faults | None = None) -> Iterator[Stretch]:
-    """The twin of the checks above."""
+def checked_segments(
+    layout: Layout, ids: Ids, faults: Faults | None = None
+) -> Iterator[CheckedSegment]:
+    """The twin of the checks above. Segments without bags are left out."""
     count, given = len(ids.indices), ids.offsets.long()
-    bad_bags = (given[:-1] < 0) | (given[1:] < given[:-1]) | (given[1:] > count)
+    starts, ends = given[:-1], given[1:]
+    bad_bags = (starts < 0) | (ends < starts) | (ends > count)
     bad_bags[:1] |= given[0] != 0
     bad_bags[-1:] |= given[-1] != count
-    any_bad = bool(bad_bags.any())
-    offsets = given.clamp(0, count).cummax(0).values if any_bad else given
-    for first, bags, out, stride, table in ids.segments.lines.tolist():
-        if not bags:
+    any_bad_bag = bool(bad_bags.any())
+    offsets = given.clamp(0, count).cummax(0).values if any_bad_bag else given
+    for segment in map(Segment._make, ids.segments.lines.tolist()):
+        if not segment.bags:
             continue
-        place, edges = layout.places[table], offsets[first : first + bags + 1]
+        table = layout.tables[segment.table]
+        bags = slice(segment.first_bag, segment.first_bag + segment.bags)
+        edges = offsets[bags.start : bags.stop + 1]
         span = slice(int(edges[0]), int(edges[-1]))
         rows, live, bad_ids = ids.indices[span].long(), None, 0
-        if len(rows) and (rows.min() < 0 or rows.max() >= place.rows):
-            inside, wanted = (rows >= 0) & (rows < place.rows), rows != -1
-            rows, live = rows * inside, wanted & (place.rows > 0)
+        if len(rows) and (rows.min() < 0 or rows.max() >= table.rows):
+            inside, wanted = (rows >= 0) & (rows < table.rows), rows != NO_ID.value
+            rows, live = rows * inside, wanted & (table.rows > 0)
             bad_ids = int((wanted & ~inside).sum())
-        bad_offsets = int(bad_bags[first : first + bags].sum()) if any_bad else 0
+        bad_offsets = int(bad_bags[bags].sum()) if any_bad_bag else 0
         if faults is not None and bad_ids + bad_offsets:
-            faults.counts[table] += torch.tensor([bad_ids, bad_offsets])
+            faults.counts[segment.table, BAD_IDS.value] += bad_ids
+            faults.counts[segment.table, BAD_BAGS.value] += bad_offsets
             faults.alarm.fill_(1)
-        yield Stretch(place, span, rows, live, edges - span.start, out, stride)
+        yield CheckedSegment(segment, table, span, rows, live, edges - span.start)

@@ -1,6 +1,8 @@
-"""The forward pass: it checks ids as it reads them, and needs no prepared batch."""
+"""The forward pass. It checks ids as it reads them, and needs no prepared batch."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,153 +10,233 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.launch import Aligned, Kernel, Ptr, Tile, cdiv
-from sharded_tbe.kernels.layout import (
+from sharded_tbe.kernels.batch import (
     BAGS,
     FIRST_BAG,
-    OUT,
-    OUT_STRIDE,
-    PLACE,
-    ROWS,
-    SEGMENT,
+    OUTPUT_OFFSET,
+    OUTPUT_STRIDE,
     TABLE,
+    BatchArgs,
     Ids,
+    segment_field,
+    segment_of_bag,
+    segment_of_id,
 )
-from sharded_tbe.kernels.lookup.bounds import Faults, check_bags, check_ids, report, stretches
-from sharded_tbe.kernels.lookup.prepare import segment_of_bag, segment_of_id
-from sharded_tbe.kernels.rows import Located, Store, describe, locate, read
+from sharded_tbe.kernels.buffers import BufferArgs, Buffers
+from sharded_tbe.kernels.launch import Aligned, Ptr, Tile, cdiv, kernel
+from sharded_tbe.kernels.layout import ROWS
+from sharded_tbe.kernels.lookup.bounds import (
+    BAD_BAGS,
+    BAD_IDS,
+    CheckedBags,
+    Faults,
+    check_bags,
+    check_ids,
+    checked_segments,
+    report,
+)
+from sharded_tbe.kernels.rows import (
+    Located,
+    TableInfo,
+    locate,
+    read,
+    show_alignment,
+    table_field,
+    table_info,
+)
 from sharded_tbe.kernels.tiles import tiles
 
 
 def forward_torch(
-    out: torch.Tensor, rows: Store, ids: Ids, scales: torch.Tensor | None, faults: Faults | None
+    buffers: Buffers,
+    ids: Ids,
+    sample_weights: torch.Tensor | None,
+    out: torch.Tensor,
+    faults: Faults | None,
 ) -> None:
-    pooling = rows.layout.pooling
-    if pooling == "none":
+    """Fill `out` with each bag's pooled rows, or without pooling with each id's row."""
+    layout = buffers.layout
+    if layout.pooling == "none":
         out.zero_()
-    for place, span, picks, live, offsets, first, stride in stretches(rows.layout, ids, faults):
+    for segment, table, span, rows, live, offsets in checked_segments(layout, ids, faults):
         lengths = offsets.diff()
-        scale = None if scales is None else scales[span]
+        factors = None if sample_weights is None else sample_weights[span]
         if live is not None:
-            picks, offsets = picks[live], F.pad(live.cumsum(0), (1, 0))[offsets]
-            scale = None if scale is None else scale[live]
-        table = rows.home(rows.weights, place)
-        if place.entry >= 0 or table.dtype != torch.float32:
-            distinct, picks = picks.unique(return_inverse=True)
-            table = Located(rows, place, distinct).read(rows.weights)
-        if pooling == "none":
-            if live is None and out.dtype == table.dtype:
-                torch.index_select(table, 0, picks, out=out[span])
-            else:
-                out[span][slice(None) if live is None else live] = table[picks].to(out.dtype)
-            continue
-        pooled = F.embedding_bag(
-            picks, table, offsets, mode="sum", per_sample_weights=scale, include_last_offset=True
-        )
-        if pooling == "mean":
-            pooled /= lengths.clamp(min=1)[:, None]
-        out.as_strided(pooled.shape, (stride, 1), first).copy_(pooled)
+            rows, offsets = rows[live], F.pad(live.cumsum(0), (1, 0))[offsets]
+            factors = None if factors is None else factors[live]
+        weights = buffers.home(buffers.weights, table)
+        if table.cached or weights.dtype != torch.float32:
+            distinct, rows = rows.unique(return_inverse=True)
+            weights = Located(buffers, table, distinct).read(buffers.weights).float()
+
+        if layout.pooling != "none":
+            pooled = F.embedding_bag(
+                rows,
+                weights,
+                offsets,
+                mode="sum",
+                per_sample_weights=factors,
+                include_last_offset=True,
+            )
+            if layout.pooling == "mean":
+                pooled /= lengths.clamp(min=1)[:, None]
+            strides = (segment.output_stride, 1)
+            out.as_strided(pooled.shape, strides, segment.output_offset).copy_(pooled)
+        elif live is None and out.dtype == weights.dtype:
+            torch.index_select(weights, 0, rows, out=out[span])
+        else:
+            out[span][slice(None) if live is None else live] = weights[rows].to(out.dtype)
 
 
 def forward_triton(
-    out: torch.Tensor, rows: Store, ids: Ids, scales: torch.Tensor | None, faults: Faults | None
+    buffers: Buffers,
+    ids: Ids,
+    sample_weights: torch.Tensor | None,
+    out: torch.Tensor,
+    faults: Faults | None,
 ) -> None:
-    layout, segments, count = rows.layout, ids.segments, ids.indices.numel()
-    batch = (rows.bound, ids.indices, ids.offsets, segments.array, faults, count, segments.bags)
+    layout, batch = buffers.layout, ids.args()
     if layout.pooling == "none":
-        width = layout.buckets[0].width
+        width = layout.buckets[0].width  # All the tables have one dim.
         block = tiles(width).gathered
         _gather(
-            cdiv(max(count, segments.bags), block), out, *batch, len(segments.lines),
-            layout.max_dim, checked=rows.checked, WIDTH=width, VECTOR=layout.vector, BLOCK=block,
-        )  # fmt: skip
+            cdiv(max(batch.id_count, batch.bag_count), block),
+            buffers.args,
+            batch,
+            out,
+            faults,
+            layout.max_dim,
+            checked=buffers.checked,
+            BLOCK=block,
+            WIDTH=width,
+        )
         return
-    for bucket, (first, lines, most_bags) in zip(layout.buckets, segments.spans, strict=True):
+    for bucket, segments in zip(layout.buckets, ids.segments.by_bucket, strict=True):
         tile = tiles(bucket.width)
         # Triton 3.6 cannot lay out a checked tile of several bags. The sums are the same.
-        block = 1 if rows.checked else tile.bags
-        blocks = cdiv(most_bags, block)
+        block = 1 if buffers.checked else tile.bags
+        programs_per_segment = cdiv(segments.most_bags, block)
         _pool(
-            blocks * lines, out, *batch, scales, first, blocks, warps=tile.warps,
-            checked=rows.checked, WIDTH=bucket.width, VECTOR=layout.vector, BLOCK=block,
-            UNROLL=tile.unroll, MEAN=layout.pooling == "mean",
-        )  # fmt: skip
+            programs_per_segment * segments.length,
+            buffers.args,
+            batch,
+            sample_weights,
+            out,
+            faults,
+            _PoolGrid(segments.first, programs_per_segment),
+            warps=tile.warps,
+            checked=buffers.checked,
+            BLOCK=block,
+            WIDTH=bucket.width,
+            UNROLL=tile.unroll,
+            MEAN=layout.pooling == "mean",
+        )
+
+
+class _PoolGrid(NamedTuple):
+    """How the programs of `_pool` map onto segments."""
+
+    first_segment: int
+    programs_per_segment: int
+
+
+class _Bags(NamedTuple):
+    """The bags of one program, and the table that they read."""
+
+    stretches: CheckedBags
+    table: TableInfo
+    table_rows: Tile
 
 
 @triton.jit
-def _fetch(
-    rows: Aligned, place: Tile, size: Tile, indices: Ptr, scales: Ptr, at: Tile, live: Tile,
-    columns: Tile, VECTOR: tl.constexpr,
-) -> Tile:  # fmt: skip
-    row, live, bad = check_ids(load(indices, at, live), size, live)
-    where = locate(rows, place, row, live, VECTOR)
-    values = read(rows.weights, where, columns, live[:, None] & (columns < place[0]), VECTOR)
-    values = values.to(tl.float32)
-    if scales is not None:
-        values *= load(scales, at, live)[:, None]
-    return values, bad.to(tl.int32)
+def _nth_rows(
+    buffers: BufferArgs, batch: BatchArgs, sample_weights: Ptr, bags: _Bags, n: Tile, columns: Tile
+) -> tuple[Tile, Tile]:
+    """The weighted row of each bag's id number `n` (zeros past its end), and which ids are bad."""
+    position, live = bags.stretches.start + n, n < bags.stretches.length
+    ids = check_ids(load(batch.indices, position, live), bags.table_rows, live)
+    location = locate(buffers, bags.table, ids.row, ids.live)
+    mask = ids.live[:, None] & (columns < bags.table.dim)
+    rows = read(buffers, buffers.weights, location, columns, mask)
+    if sample_weights is not None:
+        rows *= load(sample_weights, position, ids.live)[:, None]
+    return rows, ids.bad.to(tl.int32)
 
 
-@Kernel
+@kernel
 def _pool(
-    out: Aligned, rows: Aligned, indices: Ptr, offsets: Ptr, segments: Ptr, faults: Ptr,
-    ids: int, bags: int, scales: Ptr, first_line: int, blocks: int, WIDTH: tl.constexpr,
-    VECTOR: tl.constexpr, BLOCK: tl.constexpr, UNROLL: tl.constexpr, MEAN: tl.constexpr,
-) -> None:  # fmt: skip
+    buffers: BufferArgs,
+    batch: BatchArgs,
+    sample_weights: Ptr,
+    out: Aligned,
+    faults: Faults,
+    grid: _PoolGrid,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    UNROLL: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
     """A program sums BLOCK bags of one segment, each in the order of its ids."""
-    line = (first_line + tl.program_id(0) // blocks) * SEGMENT
-    bag = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    live = bag < load(segments, line + BAGS).to(tl.int32)
-    first_bag = load(segments, line + FIRST_BAG).to(tl.int32)
-    start, length, bad_bags = check_bags(offsets, first_bag + bag, live, ids, bags)
-    table = load(segments, line + TABLE).to(tl.int32)
-    place = describe(rows, table, VECTOR)
-    size = load(rows.places, table * PLACE + ROWS)
+    segment = grid.first_segment + tl.program_id(0) // grid.programs_per_segment
+    bag = tl.program_id(0) % grid.programs_per_segment * BLOCK + tl.arange(0, BLOCK)
+    live = bag < segment_field(batch, segment, BAGS).to(tl.int32)
+    first_bag = segment_field(batch, segment, FIRST_BAG).to(tl.int32)
+    stretches = check_bags(batch, first_bag + bag, live)
+    table = segment_field(batch, segment, TABLE).to(tl.int32)
+    bags = _Bags(stretches, table_info(buffers, table), table_field(buffers, table, ROWS))
+
     columns = tl.arange(0, WIDTH)[None, :]
     total = tl.zeros((BLOCK, WIDTH), tl.float32)
     bad_ids = tl.zeros((BLOCK,), tl.int32)
-    longest = tl.max(length)
+    longest = tl.max(stretches.length)
     unrolled = longest // UNROLL * UNROLL
     for done in range(0, unrolled, UNROLL):
-        for u in tl.static_range(UNROLL):
-            at, more = start + done + u, done + u < length
-            values, bad = _fetch(rows, place, size, indices, scales, at, more, columns, VECTOR)
-            total += values
+        for i in tl.static_range(UNROLL):
+            rows, bad = _nth_rows(buffers, batch, sample_weights, bags, done + i, columns)
+            total += rows
             bad_ids += bad
     for done in range(unrolled, longest):
-        at, more = start + done, done < length
-        values, bad = _fetch(rows, place, size, indices, scales, at, more, columns, VECTOR)
-        total += values
+        rows, bad = _nth_rows(buffers, batch, sample_weights, bags, done, columns)
+        total += rows
         bad_ids += bad
     if MEAN:
-        total /= tl.maximum(length, 1).to(tl.float32)[:, None]
-    first = (load(segments, line + OUT) + bag * load(segments, line + OUT_STRIDE)) // VECTOR
-    store(out, (first * VECTOR)[:, None] + columns, total, live[:, None] & (columns < place[0]))
-    if tl.max(bad_ids + bad_bags) > 0:
-        report(faults, table, tl.sum(bad_ids), 0)
-        report(faults, table, tl.sum(bad_bags.to(tl.int32)), 1)
+        total /= tl.maximum(stretches.length, 1).to(tl.float32)[:, None]
+
+    first = segment_field(batch, segment, OUTPUT_OFFSET)
+    first = show_alignment(buffers, first + bag * segment_field(batch, segment, OUTPUT_STRIDE))
+    store(out, first[:, None] + columns, total, live[:, None] & (columns < bags.table.dim))
+    if tl.max(bad_ids + stretches.bad) > 0:
+        report(faults, table, tl.sum(bad_ids), BAD_IDS)
+        report(faults, table, tl.sum(stretches.bad.to(tl.int32)), BAD_BAGS)
 
 
-@Kernel
+@kernel
 def _gather(
-    out: Aligned, rows: Aligned, indices: Ptr, offsets: Ptr, segments: Ptr, faults: Ptr,
-    ids: int, bags: int, lines: int, dim: int,
-    WIDTH: tl.constexpr, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """No pooling: a program copies BLOCK rows, so narrow rows share a warp."""
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    line, live = segment_of_id(offsets, segments, lines, bags, at, at < ids)
-    table = load(segments, line + TABLE).to(tl.int32)
-    size = load(rows.places, table * PLACE + ROWS)
-    row, live, bad_ids = check_ids(load(indices, at, at < ids), size, live)
-    where = locate(rows, describe(rows, table, VECTOR), row, live, VECTOR)
-    dim = dim // VECTOR * VECTOR
+    buffers: BufferArgs,
+    batch: BatchArgs,
+    out: Aligned,
+    faults: Faults,
+    dim: int,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """Without pooling a program copies BLOCK rows, so that narrow rows share a warp."""
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = position < batch.id_count
+    segment, live = segment_of_id(batch, position, inside)
+    table = segment_field(batch, segment, TABLE).to(tl.int32)
+    table_rows = table_field(buffers, table, ROWS)
+    ids = check_ids(load(batch.indices, position, inside), table_rows, live)
+    location = locate(buffers, table_info(buffers, table), ids.row, ids.live)
+    stride = show_alignment(buffers, dim)
     columns = tl.arange(0, WIDTH)[None, :]
-    values = read(rows.weights, where, columns, live[:, None] & (columns < dim), VECTOR)
-    mask = (at < ids)[:, None] & (columns < dim)
-    store(out, at.to(tl.int64)[:, None] * dim + columns, values.to(tl.float32), mask)
-    bad_bags = check_bags(offsets, at, at < bags, ids, bags)[2]
-    if tl.max((bad_ids | bad_bags).to(tl.int32)) > 0:
-        report(faults, table, bad_ids.to(tl.int32), 0)
-        owner = load(segments, segment_of_bag(segments, lines, at) + TABLE)
-        report(faults, owner, bad_bags.to(tl.int32), 1)
+    rows = read(buffers, buffers.weights, location, columns, ids.live[:, None] & (columns < stride))
+    first = position.to(tl.int64)[:, None] * stride
+    store(out, first + columns, rows, inside[:, None] & (columns < stride))
+
+    # Each lane also checks the bag that has its number.
+    bad_bags = check_bags(batch, position, position < batch.bag_count).bad
+    if tl.max((ids.bad | bad_bags).to(tl.int32)) > 0:
+        report(faults, table, ids.bad.to(tl.int32), BAD_IDS)
+        bags_table = segment_field(batch, segment_of_bag(batch, position), TABLE)
+        report(faults, bags_table, bad_bags.to(tl.int32), BAD_BAGS)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,110 +11,143 @@ import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
-from sharded_tbe.kernels.launch import Aligned, Ptr, Tile
-from sharded_tbe.kernels.layout import KEY, PLACE, SEED, Place
-from sharded_tbe.kernels.lookup.rounding import round_torch, round_triton
-from sharded_tbe.kernels.rows import Located, Store, describe, locate, read, write
+from sharded_tbe.kernels.buffers import BufferArgs, Buffers, Tiers
+from sharded_tbe.kernels.launch import Bound, Ptr, Tile
+from sharded_tbe.kernels.layout import FIRST_KEY, SEED, SLOTS, TableLayout
+from sharded_tbe.kernels.lookup.rounding import PRECISIONS, Precision, round_torch, round_triton
+from sharded_tbe.kernels.portable import for_torch, for_triton
+from sharded_tbe.kernels.rows import Located, Location, locate, read, table_field, table_info, write
 
 
-class Step(NamedTuple):
+class UpdateSpec(NamedTuple):
+    """The part of an update that is compiled into the kernels."""
+
+    function: tl.constexpr
+    rounding: Precision | None  # None if weights are rounded to the nearest value.
+
+
+class UpdateArgs(NamedTuple):
+    """What kernels get of an `Update`."""
+
+    spec: UpdateSpec
+    hyperparameters: tuple[float, ...]
+    summary: Ptr
+    step: int
+
+
+class Update(NamedTuple):
     """One step of a fused optimizer."""
 
-    update: Callable[..., Any]
-    numbers: tuple[float, ...]
-    summary: torch.Tensor | None
-    serial: int  # the first step is 1
-    stochastic: bool
+    function: Callable[..., Any]  # The optimizer's `update`.
+    hyperparameters: tuple[float, ...]
+    summary: torch.Tensor | None  # See `Optimizer._summary`.
+    step: int  # The first is 1.
+    stochastic_rounding: bool
 
-
-def _on_tensors(op: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda *args: op(*map(torch.as_tensor, args))
-
-
-_NAMES = ("sqrt", "exp", "log", "abs", "floor", "where", "minimum", "maximum")
-_TORCH_AS_TL = SimpleNamespace(sum=torch.sum, **{n: _on_tensors(getattr(torch, n)) for n in _NAMES})
+    def args(self, dtype: torch.dtype) -> UpdateArgs:
+        spec: Any = _spec(self.function, dtype if self.stochastic_rounding else None)
+        return UpdateArgs(spec, self.hyperparameters, self.summary, self.step % 2**31)
 
 
 @cache
-def _for_torch(update: Any) -> Callable[..., Any]:
-    """A copy of `update` in which Triton's language is played by torch."""
-    scope = {k: _TORCH_AS_TL if v is tl else v for k, v in update.__globals__.items()}
-    return FunctionType(update.__code__, scope, closure=update.__closure__)
-
-
-@cache
-def for_triton(update: Callable[..., Any]) -> Any:
-    return triton.jit(update)
+def _spec(function: Callable[..., Any], rounded_to: torch.dtype | None) -> Bound:
+    rounding = None if rounded_to is None else PRECISIONS[rounded_to]
+    return Bound(UpdateSpec(tl.constexpr(for_triton(function)), rounding))
 
 
 def update_torch(
-    rows: Store, place: Place, keys: torch.Tensor, gradients: torch.Tensor, step: Step
+    buffers: Buffers, table: TableLayout, ids: torch.Tensor, gradients: torch.Tensor, update: Update
 ) -> None:
-    keys = keys.long()
-    where = Located(rows, place, keys - place.key)
-    states = [
-        plane[0].index_select(0, keys)[:, None] if name in rows.per_row else where.read(plane)
-        for name, plane in rows.states.items()
-    ]
-    extra = () if step.summary is None else (step.summary,)
-    weights, *states = _for_torch(step.update)(
-        where.read(rows.weights), gradients, place.dim, *states, *step.numbers, *extra
+    """Update distinct rows of one table. The twin of `load_rows` and `update_rows`."""
+    rows = Located(buffers, table, ids)
+    weights = rows.read(buffers.weights).float()
+    states = [rows.read(tiers).view(len(ids), -1) for tiers in buffers.states.values()]
+    summary = () if update.summary is None else (update.summary,)
+    weights, *states = for_torch(update.function)(
+        weights, gradients, table.dim, *states, *update.hyperparameters, *summary
     )
-    dtype = rows.weights[0].dtype
-    if step.stochastic:
-        weights = round_torch(weights, dtype, place.seed, step.serial, where.ids)
-    where.write(rows.weights, weights.to(dtype))
-    for (name, plane), state in zip(rows.states.items(), states, strict=True):
-        if name in rows.per_row:
-            plane[0].index_copy_(0, keys, state[:, 0])
-        else:
-            where.write(plane, state)
+    if update.stochastic_rounding:
+        precision = PRECISIONS[buffers.dtype]
+        weights = round_torch(weights, precision, table.seed, update.step, rows.ids)
+    rows.write(buffers.weights, weights.to(buffers.dtype))
+    for tiers, state in zip(buffers.states.values(), states, strict=True):
+        rows.write(tiers, state[:, 0] if tiers.per_row else state)
+
+
+class RowBlock(NamedTuple):
+    """A block of distinct rows that are to be updated."""
+
+    table: Tile
+    key: Tile
+    row: Tile
+    dim: Tile
+    location: Location
+    live: Tile
+    mask: Tile  # Of the elements: `[rows, width]`.
+
+
+class LoadedRows(NamedTuple):
+    """The weights and the state of a `RowBlock`, before the update."""
+
+    block: RowBlock
+    tiles: tuple[Tile, ...]  # The weights, and then each kind of state.
 
 
 @triton.jit
-def begin(
-    rows: Aligned, table: Tile, key: Tile, live: Tile, columns: Tile,
-    VECTOR: tl.constexpr, PER_ROW: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """Start reading rows and their state, so that the loads overlap the sum of the gradients."""
-    place = describe(rows, table, VECTOR)
-    row = key - load(rows.places, table * PLACE + KEY)
-    where = locate(rows, place, row, live, VECTOR)
-    mask = live[:, None] & (columns < place[0][:, None])
-    values = (read(rows.weights, where, columns, mask, VECTOR).to(tl.float32),)
-    for i in tl.static_range(len(rows.states)):
-        if PER_ROW >> i & 1:
-            values = values + (load(rows.states[i][0], key, live)[:, None],)  # type: ignore[assignment]  # noqa: RUF005
-        else:
-            values = values + (read(rows.states[i], where, columns, mask, VECTOR),)  # type: ignore[assignment]  # noqa: RUF005
-    return values, where, row, place[0], mask
-
-
-@triton.jit
-def finish(
-    rows: Aligned, begun: Tile, table: Tile, key: Tile, live: Tile, columns: Tile,
-    gradients: Tile, numbers: Ptr, summary: Ptr, step: Tile, UPDATE: tl.constexpr,
-    VECTOR: tl.constexpr, PER_ROW: tl.constexpr, BITS: tl.constexpr, LOWEST: tl.constexpr,
-) -> None:  # fmt: skip
-    values, where, row, dim, mask = begun
-    arguments = (values[0], gradients, dim.to(tl.float32)[:, None])
-    for i in tl.static_range(1, len(values)):
-        arguments = arguments + (values[i],)  # type: ignore[assignment]  # noqa: RUF005
-    if summary is None:
-        new = UPDATE(*arguments, *numbers)
+def _read_state(buffers: BufferArgs, state: Tiers, block: RowBlock, columns: Tile) -> Tile:
+    if state.per_row:
+        return load(state.device, block.key, block.live)[:, None]
     else:
-        new = UPDATE(*arguments, *numbers, load(summary, step * 0))
-    weights = new[0]
-    if BITS > 0:
-        seed = load(rows.places, table * PLACE + SEED)
-        weights = round_triton(weights, seed, step, row, columns, BITS, LOWEST)
-    # Several threads read one row's scalars and one of them writes: all must have read.
+        return read(buffers, state, block.location, columns, block.mask)
+
+
+@triton.jit
+def _write_state(
+    buffers: BufferArgs, state: Tiers, block: RowBlock, columns: Tile, values: Tile
+) -> None:
+    if state.per_row:
+        store(state.device, block.key[:, None], values, block.live[:, None])
+    else:
+        write(buffers, state, block.location, columns, block.mask, values)
+
+
+@triton.jit
+def load_rows(buffers: BufferArgs, table: Tile, key: Tile, live: Tile, columns: Tile) -> LoadedRows:
+    """Start to read rows and their state. Called early, the loads overlap the gradients' sum."""
+    info = table_info(buffers, table)
+    row = key - table_field(buffers, table, FIRST_KEY)
+    mask = live[:, None] & (columns < info.dim[:, None])
+    block = RowBlock(table, key, row, info.dim, locate(buffers, info, row, live), live, mask)
+    tiles = (read(buffers, buffers.weights, block.location, columns, mask),)
+    for i in tl.static_range(buffers.state_count):
+        tiles = tiles + (_read_state(buffers, buffers.states[i], block, columns),)  # type: ignore
+    return LoadedRows(block, tiles)
+
+
+@triton.jit
+def update_rows(
+    buffers: BufferArgs, update: UpdateArgs, loaded: LoadedRows, columns: Tile, gradients: Tile
+) -> None:
+    """Apply the optimizer to loaded rows, and write them back to where they were found."""
+    block = loaded.block
+    # The function takes and returns the weights first, and then each kind of state.
+    arguments = (loaded.tiles[0], gradients, block.dim.to(tl.float32)[:, None])
+    for i in tl.static_range(buffers.state_count):
+        arguments = arguments + (loaded.tiles[1 + i],)  # type: ignore
+    if update.summary is None:
+        results = update.spec.function(*arguments, *update.hyperparameters)
+    else:
+        results = update.spec.function(*arguments, *update.hyperparameters, load(update.summary, 0))
+    weights = results[0]
+    if update.spec.rounding is not None:
+        seed = table_field(buffers, block.table, SEED)
+        weights = round_triton(weights, update.spec.rounding, seed, update.step, block.row, columns)
+
+    # Several threads read a row's scalars and one of them writes, so all must have read by now.
     tl.debug_barrier()
-    write(rows.weights, where, columns, mask, weights, VECTOR)
-    for i in tl.static_range(len(rows.states)):
-        if PER_ROW >> i & 1:
-            store(rows.states[i][0], key[:, None], new[1 + i], live[:, None])
-        else:
-            write(rows.states[i], where, columns, mask, new[1 + i], VECTOR)
-    if len(rows.cache) > 0:
-        store(rows.cache[1], where[2], 1, live & (where[0] == 2))
+    write(buffers, buffers.weights, block.location, columns, block.mask, weights)
+    for i in tl.static_range(buffers.state_count):
+        _write_state(buffers, buffers.states[i], block, columns, results[1 + i])
+    if buffers.cache is not None:
+        in_slot = block.live & (block.location.tier == SLOTS)
+        store(buffers.cache.dirty, block.location.slot, 1, in_slot)

@@ -198,8 +198,10 @@ def managed_collision_evicts_rows(world):
     ]
     assert_close(*[(run.train(batches), run.weights(), run.fused_state()) for run in runs])
 
-    runs[0].model.module.sparse._evict({"c": torch.tensor([1, 3], device=world.device)})
     (module,) = embedding_modules(runs[0].model)
+    runs[0].train(batches[:1])
+    runs[0].model.module.sparse._evict({"c": torch.tensor([1, 3, 1], device=world.device)})
+    assert not module._runtime.batches.cache.stale, "the eviction flushed the cache"
     assert module.split_embedding_weights()[2][[1, 3]].unique().tolist() == [0.25]
     sums = module.get_optimizer_state()[2]["sum"]
     assert sums[3] == 0 < sums.max()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sharded_tbe.storage.graphs import Sorter
+from sharded_tbe.storage.sorting import Sorter
 
 
 class Uncaptured(Sorter):
@@ -14,12 +14,12 @@ class Uncaptured(Sorter):
         super().__init__(torch.device("cpu"), torch.int32, checked=False)
         self.captured = 0
 
-    def new_size(self, serves, counts):
+    def capture(self, counts):
         self.captured += 1
-        return SimpleNamespace(serves=serves, counts=counts)
+        return SimpleNamespace(counts=counts)
 
     def share_replayed(self, counts):
-        sizes = [(self.size_for(0, count), count) for count in counts]
+        sizes = [(self.graphed_sort(0, count), count) for count in counts]
         assert all(count in size.counts for size, count in sizes if size)
         return sum(size is not None for size, _ in sizes) / len(sizes)
 
@@ -28,7 +28,7 @@ class Uncaptured(Sorter):
 def test_counts_that_vary_share_few_sizes(spread, kept):
     sorter, rng = Uncaptured(), random.Random(0)
     assert sorter.share_replayed([int(rng.gauss(1, spread) * 500_000) for _ in range(2000)]) > 0.95
-    assert len(sorter.sizes) <= kept
+    assert len(sorter.graphed) <= kept
     assert sorter.captured < 12
 
 

@@ -1,14 +1,9 @@
-"""The Triton kernels, interpreted and on the GPU, against their torch twins."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Training through the Triton kernels, interpreted and on the GPU, against their torch twins."""
 
 import pytest
-import torch
 
 from tests.kernels.scenarios import PROBES, SCENARIOS
+from tests.kernels.support import run_interpreted
 from tests.support import assert_close
 
 TOLERANCES = {"fp16": 2e-3, "bf16": 2e-2}
@@ -16,23 +11,20 @@ TOLERANCES = {"fp16": 2e-3, "bf16": 2e-2}
 
 @pytest.fixture(scope="module")
 def interpreted(tmp_path_factory):
-    """Triton reads TRITON_INTERPRET on import, so this takes a process of its own."""
-    path = tmp_path_factory.mktemp("interpreted") / "results.pt"
-    subprocess.run(
-        [sys.executable, "-m", "tests.kernels.scenarios", path],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        check=True,
-    )
-    return torch.load(path)
+    return run_interpreted("tests.kernels.scenarios", tmp_path_factory.mktemp("interpreted"))
 
 
-@pytest.fixture
-def kernels(request, device):
+ONE_INTERPRETER = [pytest.mark.slow, pytest.mark.xdist_group("interpreted scenarios")]
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=ONE_INTERPRETER), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def kernels(request):
     """Gives the result of a scenario or probe through the Triton kernels."""
-    if device == "cpu":
+    if request.param == "cpu":
         return request.getfixturevalue("interpreted").__getitem__
-    return lambda name: (SCENARIOS | PROBES)[name](device)
+    return lambda name: (SCENARIOS | PROBES)[name]("cuda")
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -1,0 +1,128 @@
+"""Reaches rows outside a step: by id, through whole-table views, and to warm the cache."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sharded_tbe._util.checks import check_names
+from sharded_tbe.embedding.inputs import ID_TYPES, check_vector
+from sharded_tbe.errors import BoundsError, InvalidValueError
+from sharded_tbe.kernels.buffers import Tiers
+from sharded_tbe.kernels.lookup.linearize import Linearized
+from sharded_tbe.kernels.rows import Located
+from sharded_tbe.storage.allocation import Storage
+from sharded_tbe.storage.inflight import InFlightBatches
+
+
+class RowAccess:
+    """Reads and writes rows wherever they are now, in the cache or not. It waits for the device."""
+
+    def __init__(self, storage: Storage, batches: InFlightBatches) -> None:
+        self._storage = storage
+        self._buffers = storage.buffers
+        self._batches = batches
+        self._numbers = {table.name: number for number, table in enumerate(storage.tables)}
+
+    def number_of(self, table: str) -> int:
+        check_names("table", [table], self._numbers, "the table")
+        return self._numbers[table]
+
+    def read(self, table: str, ids: Any) -> torch.Tensor:
+        with self._located(table, self._checked_ids(table, ids)) as rows:
+            return rows.read(self._buffers.weights)
+
+    def read_state(self, table: str, ids: Any) -> dict[str, torch.Tensor]:
+        with self._located(table, self._checked_ids(table, ids)) as rows:
+            return {name: rows.read(tiers) for name, tiers in self._states(table).items()}
+
+    def write(self, table: str, ids: Any, values: Any, state: Mapping[str, Any]) -> None:
+        """Everything is checked before anything is written."""
+        ids, states = self._checked_ids(table, ids), self._states(table)
+        if len(ids.unique()) != len(ids):
+            raise InvalidValueError(f"table {table!r}: the ids to write must be distinct")
+        check_names(f"table {table!r}: state", state, states, "the optimizer state")
+        parts = [("values", self._buffers.weights, values)]
+        parts += [(f"state {name!r}", states[name], given) for name, given in state.items()]
+        dim = self._storage.tables[self.number_of(table)].dim
+        writes = []
+        for what, tiers, given in parts:
+            given = torch.as_tensor(given).detach().to(tiers.device)
+            shape = (len(ids),) if tiers.per_row else (len(ids), dim)
+            if given.dim() and given.shape != shape:
+                raise InvalidValueError(
+                    f"table {table!r}: {what} must have shape {shape}, not {tuple(given.shape)}"
+                )
+            # The copy has the alignment that the write's wide elements need.
+            writes.append((tiers, given.expand(shape).clone(memory_format=torch.contiguous_format)))
+        with self._located(table, ids) as rows:
+            for tiers, given in writes:
+                rows.write(tiers, given)
+
+    def flush(self) -> None:
+        """Make each table's own tier hold all of its rows, until the next forward pass."""
+        batches = self._batches
+        if self._storage.plan.memory.host_bytes:
+            with batches.side_streams_paused():
+                if batches.cache is not None:
+                    batches.cache.write_back()
+            batches.streams.synchronize()
+
+    def warm(self, counts: Mapping[str, Any]) -> None:
+        """Give the rows with the highest counts slots, leaving the statistics as they are."""
+        parts = [self._counted_keys(table, given) for table, given in counts.items()]
+        batches, cache = self._batches, self._batches.cache
+        if cache is None or not any(len(keys) for keys, _ in parts):
+            return
+        keys, uses = (torch.cat(each).to(self._buffers.device) for each in zip(*parts, strict=True))
+        uses, most_used = uses.topk(min(len(uses), cache.size))
+        keys = keys[most_used].to(self._buffers.layout.key_dtype)
+        batches.refresh()
+        with cache.uncounted():
+            batches.release(batches.start_now(Linearized(keys, torch.zeros_like(keys))))
+            with batches.side_streams_paused():
+                cache.score_as_used(keys, uses)
+
+    def _counted_keys(self, table: str, given: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """The keys of a table's rows that have a count above 0, and those counts."""
+        layout = self._storage.layout
+        if table not in self._numbers or not layout.numbered(self._numbers[table]).cached:
+            raise InvalidValueError(
+                f"warm_cache: {table!r} is not one of the module's cached tables"
+            )
+        place, what = layout.numbered(self._numbers[table]), f"warm_cache: table {table!r}"
+        pair = given if isinstance(given, tuple) else (torch.arange(place.rows), given)
+        ids, counts = (torch.as_tensor(part).cpu() for part in pair)
+        if ids.shape != counts.shape or ids.dim() != 1:
+            raise InvalidValueError(
+                f"{what} has counts of shape {tuple(counts.shape)} for {ids.numel():,} rows"
+            )
+        if ((ids < 0) | (ids >= place.rows)).any():
+            raise InvalidValueError(f"{what} has ids outside its {place.rows:,} rows")
+        if not (counts.isfinite() & (counts >= 0)).all():
+            raise InvalidValueError(f"{what} has negative or infinite counts")
+        return ids[counts > 0].long() + place.first_key, counts[counts > 0].float()
+
+    def _states(self, table: str) -> Mapping[str, Tiers]:
+        return {} if self._storage.tables[self.number_of(table)].frozen else self._buffers.states
+
+    def _checked_ids(self, table: str, ids: Any) -> torch.Tensor:
+        rows = self._storage.tables[self.number_of(table)].rows
+        ids = torch.as_tensor(ids)
+        ids = ids if ids.numel() else ids.long()  # An empty list has no type of its own.
+        check_vector(f"table {table!r}: ids", ids, ID_TYPES)
+        ids = ids.to(self._buffers.device, torch.int64)
+        outside = ids[(ids < 0) | (ids >= rows)]
+        if len(outside):
+            raise BoundsError(f"table {table!r}: id {int(outside[0])} is outside its {rows:,} rows")
+        return ids
+
+    @contextmanager
+    def _located(self, table: str, ids: torch.Tensor) -> Iterator[Located]:
+        place = self._storage.layout.numbered(self.number_of(table))
+        batches, cache = self._batches, self._batches.cache
+        with torch.no_grad(), batches.side_streams_paused():
+            if self._storage.tables[place.number].placement != "hbm":
+                batches.streams.synchronize()  # The CPU is about to use host memory.
+            yield Located(self._buffers, place, ids, cache is not None and not cache.stale)

@@ -1,0 +1,92 @@
+"""Builds everything of a module that belongs to one device."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from sharded_tbe._util.compat import current_device_index
+from sharded_tbe._util.log import InstanceLogger
+from sharded_tbe._util.memory import format_bytes
+from sharded_tbe.embedding.bounds import BoundsMonitor
+from sharded_tbe.embedding.inputs import InputParser
+from sharded_tbe.embedding.options import ModuleOptions
+from sharded_tbe.embedding.rows import RowAccess
+from sharded_tbe.embedding.statistics import CacheMonitor
+from sharded_tbe.embedding.step import StepRunner
+from sharded_tbe.embedding.updates import UpdateState
+from sharded_tbe.errors import InvalidStateError
+from sharded_tbe.storage.allocation import Storage
+from sharded_tbe.storage.cache import RowCache
+from sharded_tbe.storage.inflight import InFlightBatches
+from sharded_tbe.storage.memory import MemoryPlan, plan_memory
+
+_NOTHING_TO_DO = nullcontext()
+
+
+class Runtime:
+    """A module's memory, with the objects that work on it. Moving a module builds a new one."""
+
+    def __init__(
+        self,
+        options: ModuleOptions,
+        updates: UpdateState,
+        device: torch.device,
+        logger: InstanceLogger,
+    ) -> None:
+        layout = options.layout()
+        state = {} if updates.optimizer is None else updates.optimizer.state
+        plan = plan_memory(options.tables, layout, state, options.weights_dtype, options.cache)
+        self.device = device
+        self.storage = Storage(plan, device, options.host_dir, options.check_accesses)
+        buffers, slots = self.storage.buffers, self.storage.slots
+        cache = None if slots is None else RowCache(buffers, slots, options.cache.policy)
+        self.batches = InFlightBatches(buffers, cache)
+        self.rows = RowAccess(self.storage, self.batches)
+        self.parser = InputParser(layout, device, options.feature_names)
+
+        self.bounds_monitor = None
+        if options.bounds_check != "ignore":
+            fatal = options.bounds_check == "fatal"
+            self.bounds_monitor = BoundsMonitor(self.storage, fatal, logger)
+        self.cache_monitor = None
+        if cache is not None:
+            self.cache_monitor = CacheMonitor(
+                plan, self.batches, logger, options.stats_interval, options.stats_reporter
+            )
+        faults = None if self.bounds_monitor is None else self.bounds_monitor.faults
+        self.runner = StepRunner(buffers, self.batches, updates, options.output_dtype, faults)
+        _log_tables(logger, plan, device)
+
+    def entered(self) -> AbstractContextManager[Any]:
+        """The context in which to use any of these objects."""
+        if self.device.type == "meta":
+            raise InvalidStateError(
+                "the tables are on the meta device: call to_empty(device=...) first"
+            )
+        if self.device.type == "cpu" or self.device.index == current_device_index():
+            return _NOTHING_TO_DO
+        return torch.cuda.device(self.device)
+
+    def after_forward(self) -> None:
+        if self.cache_monitor is not None:
+            self.cache_monitor.after_forward()
+        if self.bounds_monitor is not None:
+            self.bounds_monitor.after_forward()
+
+
+def _log_tables(logger: InstanceLogger, plan: MemoryPlan, device: torch.device) -> None:
+    memory = plan.memory
+    logger.info(
+        "%d tables on %s: %s of device memory, %s of it a cache of %d slots; %s of host memory",
+        len(plan.tables),
+        device,
+        format_bytes(memory.device_bytes),
+        format_bytes(memory.cache_bytes),
+        memory.cache_slots,
+        format_bytes(memory.host_bytes),
+    )
+    for table, row_bytes in zip(plan.tables, plan.row_bytes, strict=True):
+        kind = f"{table.placement}, frozen" if table.frozen else table.placement
+        size = format_bytes(table.rows * row_bytes)
+        logger.info("table %r: %d x %d, %s, %s", table.name, table.rows, table.dim, kind, size)

@@ -1,0 +1,62 @@
+"""The list of operations, and the choice between each one's Triton form and its torch twin."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from sharded_tbe._util.compat import INTERPRETED
+from sharded_tbe.kernels.cache import assign, scan, select, touch, transfer
+from sharded_tbe.kernels.lookup import backward, forward, linearize, runs, weight_grad
+
+
+class Ops(NamedTuple):
+    """One form of every operation. The two forms of each have the same signature."""
+
+    linearize: Callable[..., linearize.Linearized]
+    find_runs: Callable[..., runs.Prepared]
+    forward: Callable[..., None]
+    backward: Callable[..., None]
+    weight_grad: Callable[..., None]
+    touch: Callable[..., touch.Misses]
+    halve_history: Callable[..., None]
+    scan_slots: Callable[..., torch.Tensor]
+    pair: Callable[..., select.Pairs]
+    order_victims: Callable[..., torch.Tensor]
+    assign: Callable[..., assign.Moves]
+    transfer: Callable[..., None]
+
+
+TRITON_OPS = Ops(
+    linearize=linearize.linearize_triton,
+    find_runs=runs.find_runs_triton,
+    forward=forward.forward_triton,
+    backward=backward.backward_triton,
+    weight_grad=weight_grad.weight_grad_triton,
+    touch=touch.touch_triton,
+    halve_history=touch.halve_history_triton,
+    scan_slots=scan.scan_slots_triton,
+    pair=select.pair_triton,
+    order_victims=assign.order_victims_triton,
+    assign=assign.assign_triton,
+    transfer=transfer.transfer_triton,
+)
+TORCH_OPS = Ops(
+    linearize=linearize.linearize_torch,
+    find_runs=runs.find_runs_torch,
+    forward=forward.forward_torch,
+    backward=backward.backward_torch,
+    weight_grad=weight_grad.weight_grad_torch,
+    touch=touch.touch_torch,
+    halve_history=touch.halve_history_torch,
+    scan_slots=scan.scan_slots_torch,
+    pair=select.pair_torch,
+    order_victims=assign.order_victims_torch,
+    assign=assign.assign_torch,
+    transfer=transfer.transfer_torch,
+)
+
+
+def ops_for(device: torch.device) -> Ops:
+    """Triton's on a GPU. Under `TRITON_INTERPRET=1` the CPU gets Triton's too."""
+    return TRITON_OPS if device.type == "cuda" or INTERPRETED else TORCH_OPS

@@ -1,0 +1,30 @@
+"""Every kernel compiles for the GPUs that we support. This needs no GPU."""
+
+import gc
+from unittest import mock
+
+import pytest
+
+from sharded_tbe.kernels.launch import Launcher
+from sharded_tbe.kernels.ops import Ops
+from tests.kernels.operations import VARIANTS, replay
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_every_kernel_compiles(architecture):
+    binaries = {}
+
+    def compile_once(launcher, programs, *args, warps=4, checked=False, **constants):
+        if launcher.name not in binaries:
+            compiled = launcher.compile(args, warps, constants, architecture)
+            assert f".target sm_{architecture}" in compiled.asm["ptx"]
+            binaries[launcher.name] = compiled.asm["cubin"]
+
+    with mock.patch.object(Launcher, "__call__", compile_once):
+        for variant in VARIANTS:
+            for operation in Ops._fields:
+                replay(variant, operation, "cpu")
+    ours = [each for each in gc.get_objects() if type(each) is Launcher]
+    assert binaries.keys() == {each.name for each in ours if "sharded_tbe" in each.jit.__module__}
+    assert all(binaries.values())
