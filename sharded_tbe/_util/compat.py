@@ -10,7 +10,7 @@ import triton
 # Under TRITON_INTERPRET=1 kernels run on the CPU, through NumPy.
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
-# The releases of Triton whose compiled kernels `load_kernel` is known to call correctly.
+# The releases of Triton whose own launch makes the call that `load_kernel` makes.
 _DIRECT_LAUNCH_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 DIRECT_LAUNCH = (
     ".".join(triton.__version__.split(".")[:2]) in _DIRECT_LAUNCH_RELEASES

@@ -23,6 +23,7 @@ from sharded_tbe._util import compat
 
 # These annotate kernels' parameters and the fields of their structures. An `int` is 32 bits wide,
 # and a `float` is fp32. Triton accepts no marker classes, so the launcher goes by their names.
+# One that may be None must say `int | None`, or Triton's own launch takes it for a number.
 Ptr: TypeAlias = tl.tensor  # A tensor in memory, or None.
 Aligned: TypeAlias = tl.tensor  # A tensor whose address is a multiple of 16 bytes.
 Long: TypeAlias = tl.tensor  # A 64-bit integer.

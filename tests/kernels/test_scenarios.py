@@ -2,6 +2,7 @@
 
 import pytest
 
+from sharded_tbe._util import compat
 from tests.kernels.scenarios import PROBES, SCENARIOS
 from tests.kernels.support import run_interpreted
 from tests.support import assert_close
@@ -32,6 +33,16 @@ def test_kernels_match_their_twins(kernels, name):
     actual, expected = kernels(name), SCENARIOS[name]("cpu")
     assert actual["counts"] == expected["counts"]
     assert_close(actual["values"], expected["values"], TOLERANCES.get(name, 2e-5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["lfu", "no pooling", "weighted"])
+def test_tritons_ordinary_launch_gives_the_same_results(name, monkeypatch):
+    expected = SCENARIOS[name]("cuda")
+    monkeypatch.setattr(compat, "DIRECT_LAUNCH", False)
+    actual = SCENARIOS[name]("cuda")
+    assert actual["counts"] == expected["counts"]
+    assert_close(actual["values"], expected["values"], 1e-6)
 
 
 def test_unordered_offsets_are_reported_and_stay_in_range(kernels):

@@ -100,7 +100,7 @@ def _linearize(
     key_count: int,
     counter_count: int,
     most_bags: int,
-    unpooled_dim: int,
+    unpooled_dim: int | None,
     BLOCK: tl.constexpr,
 ) -> None:
     """A lane takes one id. `unpooled_dim` is None if the lookup pools."""
