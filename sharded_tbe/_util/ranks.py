@@ -23,9 +23,19 @@ def on_any_rank(flag: bool, group: dist.ProcessGroup | None) -> bool:
     """Whether any rank passed True. On NCCL this waits for the current device."""
     if _alone(group):
         return flag
-    shared = torch.tensor(int(flag), device="cpu" if "gloo" in dist.get_backend(group) else "cuda")
+    device = "cpu" if "cpu:" in dist.get_backend_config(group) else "cuda"
+    shared = torch.tensor(int(flag), device=device)
     dist.all_reduce(shared, dist.ReduceOp.MAX, group=group)
     return bool(shared)
+
+
+def from_every_rank(value: T, group: dist.ProcessGroup | None) -> list[T]:
+    """Each rank's `value`, in the order of the ranks."""
+    if _alone(group):
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 @contextmanager
@@ -41,9 +51,9 @@ def together(group: dist.ProcessGroup | None) -> Iterator[None]:
     except Exception as raised:
         error = raised
     if not _alone(group) and on_any_rank(error is not None, group):
-        errors: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(errors, error and _for_other_ranks(error), group)
-        error = error or next(each for each in errors if each is not None)
+        errors = from_every_rank(None if error is None else _for_other_ranks(error), group)
+        if error is None:
+            error = next(each for each in errors if each is not None)
     if error is not None:
         raise error
 
@@ -65,4 +75,6 @@ def _for_other_ranks(error: Exception) -> Exception:
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     if len(copy.args) == 1:
         copy.args = (f"{copy.args[0]} (on rank {dist.get_rank()})",)
+    else:
+        copy.add_note(f"It was raised on rank {dist.get_rank()}.")
     return copy

@@ -1,20 +1,26 @@
 """Exports and deltas from tensors, for a training loop of the user's own."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.checks import check_choice, check_count, check_names
+from sharded_tbe.embedding.inputs import ID_TYPES
+from sharded_tbe.errors import ExistingFileError, InvalidTypeError, InvalidValueError
 from sharded_tbe.serving import files
-from sharded_tbe.serving.files import Manifest, Snapshot, StoredTable, Version
+from sharded_tbe.serving.files import Snapshot
+from sharded_tbe.serving.manifest import Manifest, StoredTable, Version
 from sharded_tbe.serving.quantize import Precision
 from sharded_tbe.tables import Table
 
 TablePooling = Literal["sum", "mean"]
+
+MAX_STEP = 2**62
+NO_ROW = -1  # Lookups skip this id, so it may appear among the ids that a batch used.
 
 
 def export_tables(
@@ -36,27 +42,22 @@ def export_tables(
     """
     check_choice("precision", precision, Precision)
     if not weights:
-        raise ValueError("an export needs at least one table")
+        raise InvalidValueError("an export needs at least one table")
     keep = keep or {}
     features = features or {name: name for name in weights}
     modes = dict.fromkeys(weights, pooling) if isinstance(pooling, str) else pooling
-    for what, names in (("keep", keep), ("features", features.values()), ("pooling", modes)):
-        check_names(what, names, weights)
-    tables = []
-    for name, values in weights.items():
-        if values.dim() != 2:
-            raise ValueError(f"table {name!r} must be [rows, dim], not {list(values.shape)}")
-        shape, mode = Table(name, len(values), values.shape[1]), modes.get(name, "sum")
-        check_choice(f"table {name!r}: pooling", mode, TablePooling)
-        tables.append(StoredTable(name=name, rows=shape.rows, dim=shape.dim, pooling=mode))
-    outline = Manifest(
-        version=Version.start(step),
+    check_names("keep", keep, weights, "table")
+    check_names("features", features.values(), weights, "table")
+    check_names("pooling", modes, weights, "table")
+    tables = [_describe(name, values, modes.get(name, "sum")) for name, values in weights.items()]
+    manifest = Manifest(
+        version=Version.start(check_count("step", step, 0, MAX_STEP)),
         precision=precision,
         features=list(features.items()),
         tables=tables,
     )
     chunks = [_chunks(table, weights[table.name], keep.get(table.name)) for table in tables]
-    return files.write(Path(path), outline, chunks, dense or {}).path
+    return files.write(Path(path), manifest, chunks, dense or {}).path
 
 
 def export_delta(
@@ -73,42 +74,61 @@ def export_delta(
     `after` is an export, or the previous delta. The result is a new folder inside `folder`.
     """
     parent = Snapshot(after)
-    check_names("changed", changed, parent.tables)
+    check_names("changed", changed, parent.tables, "table")
     for name in changed:
         shape = (parent.tables[name].rows, parent.tables[name].dim)
         if name not in weights or weights[name].shape != shape:
-            raise ValueError(f"weights must hold table {name!r} as {list(shape)}, as in {after}")
-    version = parent.manifest.version.next(step)
+            raise InvalidValueError(
+                f"weights must hold table {name!r} as {list(shape)}, as in {after}"
+            )
+    version = parent.manifest.version.next(check_count("step", step, 0, MAX_STEP))
     path = Path(folder, files.delta_name(version)).expanduser()
     if path.exists():
-        raise FileExistsError(f"{after} is already followed by {path}; pass the newest as `after`")
-    update = {"version": version, "parent": parent.manifest.version}
+        raise ExistingFileError(
+            f"{after} is already followed by {path}; pass the newest as `after`"
+        )
+    manifest = parent.manifest.model_copy(
+        update={"version": version, "parent": parent.manifest.version}
+    )
     chunks = [
         _chunks(table, weights[name], changed[name]) if name in changed else ()
         for name, table in parent.tables.items()
     ]
-    return files.write(path, parent.manifest.model_copy(update=update), chunks, dense or {}).path
+    return files.write(path, manifest, chunks, dense or {}, replace=False).path
 
 
-def check_names(what: str, names: Iterable[str], known: Mapping[str, object]) -> None:
-    for name in names:
-        if name not in known:
-            raise ValueError(f"{what} names {name!r}, which is not among {', '.join(known)}")
+def _describe(name: str, weights: Tensor, pooling: TablePooling) -> StoredTable:
+    if not isinstance(weights, Tensor):
+        raise InvalidTypeError(f"table {name!r} must be a tensor, not a {type(weights).__name__}")
+    if weights.dim() != 2:
+        raise InvalidValueError(f"table {name!r} must be [rows, dim], not {list(weights.shape)}")
+    check_choice(f"table {name!r}: pooling", pooling, TablePooling)
+    checked = Table(name, rows=weights.size(0), dim=weights.size(1))
+    return StoredTable(name=name, rows=checked.rows, dim=checked.dim, pooling=pooling)
 
 
 def _chunks(
     table: StoredTable, weights: Tensor, ids: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor]]:
+    """The rows `ids` of a table, or all of them, a part at a time."""
     if ids is None:
         for start in range(0, table.rows, table.part_rows):
             rows = weights[start : start + table.part_rows]
             yield torch.arange(start, start + len(rows)), rows
         return
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(f"table {table.name!r}: row ids must be int32 or int64, not {ids.dtype}")
+    if not isinstance(ids, Tensor):
+        raise InvalidTypeError(
+            f"table {table.name!r}: row ids must be a tensor, not a {type(ids).__name__}"
+        )
+    if ids.dtype not in ID_TYPES:
+        raise InvalidValueError(
+            f"table {table.name!r}: row ids must be int32 or int64, not {ids.dtype}"
+        )
     ids = ids.unique().cpu().long()
-    ids = ids[ids != -1]
-    for row in ids[(ids < 0) | (ids >= table.rows)][:1].tolist():
-        raise ValueError(f"table {table.name!r} has {table.rows:,} rows, so no row {row}")
+    ids = ids[ids != NO_ROW]
+    outside = ids[(ids < 0) | (ids >= table.rows)]
+    if len(outside):
+        row = int(outside[0])
+        raise InvalidValueError(f"table {table.name!r} has {table.rows:,} rows, so no row {row}")
     for chunk in ids.split(table.part_rows):
         yield chunk, weights.detach()[chunk]

@@ -7,88 +7,39 @@ pruned export is one that lacks some ids, and a delta is one with a parent.
 
 import os
 import re
-import shutil
-import uuid
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import NamedTuple, Self
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
 from torch import Tensor
 
+from sharded_tbe._util.files import readable_folder, write_folder, writing
+from sharded_tbe.errors import (
+    ExistingFileError,
+    InvalidTypeError,
+    InvalidValueError,
+    MissingFileError,
+)
+from sharded_tbe.serving.manifest import (
+    MANIFEST,
+    SHORT_ID,
+    Manifest,
+    Part,
+    StoredTable,
+    Version,
+    read_manifest,
+)
 from sharded_tbe.serving.quantize import MAX_VALUE, Precision, quantize, row_bytes
-from sharded_tbe.tables import MAX_DIM, MAX_ROWS
 
-MANIFEST = "manifest.json"
 DENSE = "dense.safetensors"
-OWN_FILE = re.compile(r"manifest\.json|(dense|table-\d+-\d+)\.safetensors")
-PART_VALUES = 2**23  # 32 MiB of fp32
+OWN_FILES = re.compile(r"manifest\.json|(dense|table-\d+-\d+)\.safetensors")
+DELTA_NAME = re.compile(rf"(?P<model>[0-9a-f]{{{SHORT_ID}}})-(?P<number>[0-9]+)")
 
-Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Chunks = Iterable[tuple[Tensor, Tensor]]  # ascending ids [n], and their rows [n, dim]
-
-
-class Version(BaseModel, frozen=True):
-    """One state of a model's weights. The `id` decides what follows what; `number` sorts."""
-
-    model: Token
-    id: Token
-    number: NonNegativeInt
-    step: NonNegativeInt
-
-    @classmethod
-    def start(cls, step: int = 0) -> Self:
-        """The first version of a new model."""
-        return cls(model=uuid.uuid4().hex, id=uuid.uuid4().hex, number=0, step=step)
-
-    def next(self, step: int) -> "Version":
-        return Version(model=self.model, id=uuid.uuid4().hex, number=self.number + 1, step=step)
-
-    def __str__(self) -> str:
-        return f"version {self.number} ({self.id[:8]}, step {self.step})"
-
-
-class Part(BaseModel):
-    first: NonNegativeInt
-    count: NonNegativeInt
-    crc32: int
-
-
-class StoredTable(BaseModel):
-    name: str
-    rows: Annotated[int, Field(ge=0, le=MAX_ROWS)]
-    dim: Annotated[int, Field(ge=1, le=MAX_DIM)]
-    pooling: Literal["sum", "mean"] = "sum"
-    parts: list[Part] = []
-
-    @property
-    def stored_rows(self) -> int:
-        return sum(part.count for part in self.parts)
-
-    @property
-    def part_rows(self) -> int:
-        return max(1, PART_VALUES // self.dim)
-
-
-class Manifest(BaseModel):
-    format: Literal[1] = 1
-    version: Version
-    parent: Version | None = None
-    precision: Precision
-    features: list[tuple[str, str]]  # with their tables; JSON tools may reorder a mapping
-    tables: list[StoredTable] = Field(min_length=1)
-    dense_crc32: int = 0
-
-    @model_validator(mode="after")
-    def _features_have_tables(self) -> Self:
-        names = {table.name for table in self.tables}
-        for feature, table in self.features:
-            if table not in names:
-                raise ValueError(f"feature {feature!r} looks up {table!r}, which is not a table")
-        return self
+# A table in pieces, each of ascending ids [n] and their rows [n, dim].
+Chunks = Iterable[tuple[Tensor, Tensor]]
 
 
 class Snapshot:
@@ -96,21 +47,9 @@ class Snapshot:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        file = self.path / MANIFEST
-        if not file.is_file():
-            raise FileNotFoundError(f"{self.path} is not an export or a delta: no {MANIFEST}")
-        try:
-            self.manifest = Manifest.model_validate_json(file.read_text(encoding="utf-8-sig"))
-        except UnicodeError as error:
-            raise ValueError(f"{file} is not UTF-8 text: {error}") from None
-        except ValidationError as error:
-            first = error.errors()[0]
-            if first["loc"] == ("format",):
-                raise ValueError(
-                    f"{file} has format {first['input']!r}; this sharded-tbe reads format 1"
-                ) from None
-            key = ".".join(map(str, first["loc"]))
-            raise ValueError(f"{file} is damaged: {key or 'top level'}: {first['msg']}") from None
+        if not self._file(MANIFEST).is_file():
+            raise MissingFileError(f"{self.path} is not an export or a delta: no {MANIFEST}")
+        self.manifest = read_manifest(self._file(MANIFEST))
         self.tables = {table.name: table for table in self.manifest.tables}
         self.features = dict(self.manifest.features)
 
@@ -118,7 +57,7 @@ class Snapshot:
     def of_export(cls, path: str | os.PathLike[str]) -> Self:
         snapshot = cls(path)
         if snapshot.manifest.parent is not None:
-            raise ValueError(f"{snapshot.path} is a delta, not an export")
+            raise InvalidValueError(f"{snapshot.path} is a delta, not an export")
         return snapshot
 
     def dense(self) -> dict[str, Tensor]:
@@ -126,23 +65,26 @@ class Snapshot:
 
     def parts(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The ids and the packed rows of each part of a table."""
-        table, end = self.tables[name], 0
+        table, table_number = self.tables[name], list(self.tables).index(name)
         width = row_bytes(table.dim, self.manifest.precision)
+        lowest_allowed = 0
         for number, part in enumerate(table.parts):
-            file = _part_name(list(self.tables).index(name), number)
+            file = _part_name(table_number, number)
             tensors = self._load(file, part.crc32)
             rows = tensors["rows"]
             ids = tensors.get("ids", part.first + torch.arange(len(rows)))
-            if rows.shape != (part.count, width) or not end <= ids[0] <= ids[-1] < table.rows:
-                raise ValueError(
+            first, last = int(ids[0]), int(ids[-1])
+            if rows.shape != (part.count, width) or first < lowest_allowed or last >= table.rows:
+                raise InvalidValueError(
                     f"{self.path / file} does not hold what {MANIFEST} says of table {name!r}"
                 )
-            end = int(ids[-1]) + 1
+            lowest_allowed = last + 1
             yield ids, rows
 
     def ids(self, name: str) -> Tensor:
         """The ids of all the rows that are stored for a table."""
-        return torch.cat([torch.arange(0), *(ids for ids, _ in self.parts(name))])
+        no_ids = torch.arange(0)
+        return torch.cat([no_ids, *(ids for ids, _ in self.parts(name))])
 
     def check_follows(
         self, version: Version, precision: Precision, tables: Iterable[StoredTable]
@@ -150,94 +92,166 @@ class Snapshot:
         """Raise unless this is the next delta for a lookup that serves these."""
         manifest = self.manifest
         if manifest.parent is None:
-            raise ValueError(f"{self.path} is an export, not a delta")
+            raise InvalidValueError(f"{self.path} is an export, not a delta")
         if manifest.version.model != version.model:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{self.path} is for another model: {manifest.version.model}, and this is "
                 f"{version.model}"
             )
         if manifest.parent.id != version.id:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{self.path} is out of order: it follows {manifest.parent}, and this lookup is "
                 f"at {version}"
             )
         if manifest.precision != precision:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{self.path} holds {manifest.precision} rows, and the export {precision}; "
                 "train and export with the same export.precision"
             )
         for table in tables:
             other = self.tables.get(table.name)
             if other is None or (other.rows, other.dim) != (table.rows, table.dim):
-                raise ValueError(
+                raise InvalidValueError(
                     f"{self.path} has no table {table.name!r} of {table.rows:,} x {table.dim}"
                 )
 
     def size(self) -> int:
-        return sum(file.stat().st_size for file in self.path.iterdir())
+        """The bytes of all its files."""
+        return sum(self._file(name).stat().st_size for name in _file_names(self.manifest))
+
+    def _file(self, name: str) -> Path:
+        return readable_folder(self.path) / name
 
     def _load(self, name: str, crc32: int) -> dict[str, Tensor]:
-        data = (self.path / name).read_bytes()
+        try:
+            data = self._file(name).read_bytes()
+        except FileNotFoundError:
+            self._check_not_replaced()
+            raise MissingFileError(f"{self.path / name} is missing") from None
         if zlib.crc32(data) != crc32:
-            raise ValueError(
+            self._check_not_replaced()
+            raise InvalidValueError(
                 f"{self.path / name} is truncated or damaged: its checksum is not the one in "
                 f"{MANIFEST}"
             )
         return safetensors.torch.load(data)
 
+    def _check_not_replaced(self) -> None:
+        if Snapshot(self.path).manifest != self.manifest:
+            raise InvalidValueError(f"{self.path} was replaced while it was read: open it again")
+
 
 def write(
-    path: Path, outline: Manifest, chunks: Iterable[Chunks], dense: Mapping[str, Tensor]
+    path: Path,
+    manifest: Manifest,
+    chunks: Iterable[Chunks],
+    dense: Mapping[str, Tensor],
+    *,
+    replace: bool = True,
 ) -> Snapshot:
-    """Store each table's `chunks`, one at a time. `path` appears whole or stays as it was."""
-    path = path.expanduser().resolve()
-    for file in path.iterdir() if path.exists() else ():
-        if not OWN_FILE.fullmatch(file.name):
-            raise FileExistsError(f"will not replace {path}: {file.name} is no part of an export")
-    partial, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "old"))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    manifest = outline.model_copy(deep=True)
-    try:
-        for index, (table, pieces) in enumerate(zip(manifest.tables, chunks, strict=True)):
-            table.parts = []
-            for ids, rows in pieces:
-                if len(ids):
-                    file = partial / _part_name(index, len(table.parts))
-                    table.parts.append(_write_part(file, table, ids, rows, manifest.precision))
+    """Store each table's `chunks`, one at a time. `path` appears whole or stays as it was.
+
+    The parts and checksums that `manifest` lists are ignored. With `replace`, an export may take
+    the place of an export, and a delta that of a delta.
+    """
+    for key, value in dense.items():
+        if not isinstance(value, Tensor):
+            raise InvalidTypeError(
+                f"the dense model's {key!r} is a {type(value).__name__}, and {path} can hold only "
+                "tensors"
+            )
+
+    def check_replaceable(folder: Path) -> None:
+        if not replace:
+            raise ExistingFileError(f"will not replace {folder}")
+        _check_is_ours(folder, manifest.kind)
+
+    path = Path(os.path.realpath(path.expanduser()))
+    with write_folder(path, OWN_FILES, check_replaceable) as folder:
+        tables = [
+            _write_table(folder, number, table, table_chunks, manifest.precision)
+            for number, (table, table_chunks) in enumerate(
+                zip(manifest.tables, chunks, strict=True)
+            )
+        ]
+        # Safetensors refuses tensors that share memory, as tied weights do.
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in dense.items()}
-        manifest.dense_crc32 = _write_file(partial / DENSE, safetensors.torch.save(copies))
-        _write_file(partial / MANIFEST, manifest.model_dump_json(indent=1).encode())
-        if path.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
-        partial.rename(path)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        dense_crc32 = _write_file(folder / DENSE, safetensors.torch.save(copies))
+        written = manifest.model_copy(update={"tables": tables, "dense_crc32": dense_crc32})
+        _write_file(folder / MANIFEST, written.model_dump_json(indent=1).encode())
     return Snapshot(path)
 
 
+class DeltaFolder(NamedTuple):
+    """A delta, as far as its folder's name describes it."""
+
+    short_model: str
+    number: int
+    path: Path
+
+
 def delta_name(version: Version) -> str:
-    return f"{version.model[:8]}-{version.number:08d}"
+    return f"{version.short_model}-{version.number:08d}"
 
 
-def list_deltas(folder: Path) -> list[tuple[str, int, Path]]:
-    """The model prefix, number and path of each delta in `folder`, in order."""
-    matches = (re.fullmatch(r"([0-9a-f]{8})-(\d+)", path.name) for path in folder.iterdir())
-    return sorted((match[1], int(match[2]), folder / match[0]) for match in matches if match)
+def list_deltas(folder: Path) -> list[DeltaFolder]:
+    """The deltas in `folder`, by model and then by number."""
+    if not folder.is_dir():
+        raise MissingFileError(f"there is no folder of deltas at {folder}")
+    deltas = []
+    for path in folder.iterdir():
+        if match := DELTA_NAME.fullmatch(path.name):
+            deltas.append(DeltaFolder(match["model"], int(match["number"]), path))
+    return sorted(deltas)
 
 
 def deltas_after(folder: Path, version: Version) -> list[Path]:
     """The deltas in `folder` that are of `version`'s model and later than it, in order."""
-    model = version.model[:8]
     return [
-        path for m, number, path in list_deltas(folder) if m == model and number > version.number
+        delta.path
+        for delta in list_deltas(folder)
+        if delta.short_model == version.short_model and delta.number > version.number
     ]
 
 
 def _part_name(table: int, part: int) -> str:
     return f"table-{table:04d}-{part:05d}.safetensors"
+
+
+def _file_names(manifest: Manifest) -> set[str]:
+    names = {MANIFEST, DENSE}
+    for number, table in enumerate(manifest.tables):
+        names.update(_part_name(number, part) for part in range(len(table.parts)))
+    return names
+
+
+def _check_is_ours(folder: Path, kind: str) -> None:
+    """Raise unless `folder` is of this `kind`, and its manifest accounts for all that it holds."""
+    try:
+        manifest = Snapshot(folder).manifest
+    except (InvalidValueError, MissingFileError) as error:
+        raise ExistingFileError(
+            f"will not replace {folder}, which is not empty: {error}. Remove it, or choose "
+            "another folder"
+        ) from None
+    if manifest.kind != kind:
+        raise ExistingFileError(f"will not replace {folder} with {kind}: it is {manifest.kind}")
+    own_names = _file_names(manifest)
+    for file in folder.iterdir():
+        if file.name not in own_names or file.is_dir():
+            raise ExistingFileError(f"will not replace {folder}: {file.name} is no part of {kind}")
+
+
+def _write_table(
+    folder: Path, number: int, table: StoredTable, chunks: Chunks, precision: Precision
+) -> StoredTable:
+    """Write a part for each chunk that has rows, and return `table` with those parts."""
+    parts: list[Part] = []
+    for ids, rows in chunks:
+        if len(ids):
+            file = folder / _part_name(number, len(parts))
+            parts.append(_write_part(file, table, ids, rows, precision))
+    return table.model_copy(update={"parts": parts})
 
 
 def _write_part(
@@ -247,24 +261,21 @@ def _write_part(
     fits = rows.abs().amax(1) <= MAX_VALUE[precision]
     if not fits.all():
         row = int(fits.logical_not().nonzero()[0])
-        raise ValueError(
+        raise InvalidValueError(
             f"table {table.name!r}: row {int(ids[row])} holds a value of size "
             f"{float(rows[row].abs().max()):g}, and {precision} takes finite values up to "
             f"{MAX_VALUE[precision]:,}. Did training diverge?"
         )
     tensors = {"rows": quantize(rows, precision)}
-    if ids[-1] - ids[0] >= len(ids):
+    consecutive = ids[-1] - ids[0] + 1 == len(ids)
+    if not consecutive:
         tensors["ids"] = ids.contiguous()
     crc32 = _write_file(file, safetensors.torch.save(tensors))
     return Part(first=int(ids[0]), count=len(ids), crc32=crc32)
 
 
 def _write_file(file: Path, data: bytes) -> int:
-    try:
-        with file.open("wb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(file)) from None  # a full disk names none
+    """Write `data`, and return its checksum."""
+    with writing(file):
+        file.write_bytes(data)
     return zlib.crc32(data)

@@ -10,17 +10,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe._util.checks import check_choice, check_count, check_fraction, check_names
+from sharded_tbe._util.devices import resolve_device
 from sharded_tbe._util.log import InstanceLogger
+from sharded_tbe._util.memory import format_bytes
+from sharded_tbe.embedding.inputs import FLOAT_TYPES, Arguments, InputFormat
+from sharded_tbe.errors import BoundsError, CapacityError, InvalidValueError
 from sharded_tbe.serving import files, requests
-from sharded_tbe.serving.export import check_names
 from sharded_tbe.serving.files import Snapshot
+from sharded_tbe.serving.manifest import MANIFEST
 from sharded_tbe.serving.nbit import NBitTables, padded
 from sharded_tbe.serving.reports import LookupStats, Reports
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
 from sharded_tbe.tables import BoundsCheck, Pooling
 
-MAX_ELEMENTS = 2**31 - 1  # of a request and of its output: FBGEMM indexes them in 32 bits
+MAX_ELEMENTS = 2**31 - 1  # FBGEMM indexes a request and its output in 32 bits.
+MAX_FEATURES = 2**20
+MAX_STATS_INTERVAL = 2**62
 
 
 class Lookup(nn.Module):
@@ -49,33 +55,41 @@ class Lookup(nn.Module):
         super().__init__()
         export = Snapshot.of_export(path)
         manifest = export.manifest
-        self.device = _choose_device(device)
+        self.device = resolve_device(device)
+        if self.device.type == "meta":
+            raise InvalidValueError("device must be cpu or cuda: a lookup needs its rows")
         self.features = list(export.features if features is None else features)
-        check_count("the number of features", len(self.features), 1, 2**20)
-        check_names("features", self.features, export.features)
+        check_count("the number of features", len(self.features), 1, MAX_FEATURES)
+        check_names("features", self.features, export.features, "feature")
         placements = _choose_placements(placement, export)
         check_choice("bounds_check", bounds_check, BoundsCheck)
-        check_count("stats_interval", stats_interval, 1, 2**62)
+        check_count("stats_interval", stats_interval, 1, MAX_STATS_INTERVAL)
         if pooling is not None:
             check_choice("pooling", pooling, Pooling)
-        if not 0 < cache_fraction <= 1:
-            raise ValueError(f"cache_fraction must be above 0 and at most 1, not {cache_fraction}")
-        if output_dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise ValueError(f"output_dtype must be float32, float16 or bfloat16: {output_dtype}")
+        check_fraction("cache_fraction", cache_fraction)
+        if output_dtype not in FLOAT_TYPES:
+            raise InvalidValueError(
+                f"output_dtype must be float32, float16 or bfloat16: {output_dtype}"
+            )
 
         tables = [export.tables[export.features[name]] for name in self.features]
         self.feature_dims = [table.dim for table in tables]
         if pooling == "none" and len(set(self.feature_dims)) > 1:
             dims = ", ".join(f"{table.name!r} has {table.dim}" for table in tables)
-            raise ValueError(f"pooling 'none' needs one dim, but {dims}; choose with `features`")
+            raise InvalidValueError(
+                f"pooling 'none' needs one dim, but {dims}; choose with `features`"
+            )
         self._tables = list({table.name: table for table in tables}.values())
         numbers = {table.name: number for number, table in enumerate(self._tables)}
         table_map = [numbers[table.name] for table in tables]
         modes = [pooling or table.pooling for table in tables]
         self._pooling: Pooling = modes[0] if len(set(modes)) == 1 else "sum"
+        self._format = InputFormat(len(tables), self.features, pooled=self._pooling != "none")
         self._served, self._precision = manifest.version, manifest.precision
         self._bounds_check, self._output_dtype = bounds_check, output_dtype
-        self._lay_out_output([mode != self._pooling for mode in modes])
+        means = [mode != self._pooling for mode in modes]
+        dims = self.feature_dims[:1] if self._pooling == "none" else self.feature_dims
+        self._output = _OutputColumns(dims, means, self.device)
         # A table without rows has a row 0 of zeros for its bad ids.
         self._limits = torch.tensor([max(table.rows, 1) for table in tables], device=self.device)
 
@@ -95,7 +109,7 @@ class Lookup(nn.Module):
                 rows = [max(table.rows, 1) for table in self._tables]
                 self._remapping = requests.Remapping(rows, table_map, self.device)
         except torch.OutOfMemoryError as error:
-            raise MemoryError(
+            raise CapacityError(
                 f"{export.path} does not fit on {self.device}: place its largest tables as "
                 "'cached' or 'uvm', or lower cache_fraction"
             ) from error
@@ -122,36 +136,30 @@ class Lookup(nn.Module):
 
         Takes ids in FBGEMM's layout, with `features * B + 1` offsets, or a `KeyedJaggedTensor`.
         """
-        if offsets is None:
-            indices, offsets, per_sample_weights = self._unpack(indices)
-        batch = self._check_shapes(indices, offsets, per_sample_weights)
-        if not batch or not len(indices):
+        request, batch = self._check_request(indices, offsets, per_sample_weights)
+        if not batch or not len(request.indices):
             shape = (batch, sum(self.feature_dims))
             shape = (0, self.feature_dims[0]) if self._pooling == "none" else shape
             return torch.zeros(shape, dtype=self._output_dtype, device=self.device)
-        given_ids, given_offsets = indices.to(self.device), offsets.to(self.device)
-        if per_sample_weights is not None:
-            per_sample_weights = per_sample_weights.detach().to(self.device).float().contiguous()
+        given_ids, given_offsets = request.indices.to(self.device), request.offsets.to(self.device)
+        weights = request.sample_weights
+        if weights is not None:
+            weights = weights.detach().to(self.device).float().contiguous()
 
-        with self._turn():
+        with self._exclusive():
             indices, offsets = requests.repair(self._limits, given_ids, given_offsets)
             bounds = offsets[::batch]
             if self._bounds_check != "ignore":
                 errors = self._reports.count(indices != given_ids, offsets != given_offsets, bounds)
                 if self._bounds_check == "fatal" and (found := self._reports.by_table(errors)):
                     counts = ", ".join(f"{count} for table {t!r}" for t, count in found.items())
-                    raise IndexError(f"ids or offsets are out of range: {counts}")
+                    raise BoundsError(f"ids or offsets are out of range: {counts}")
             if self._remapping is not None:
                 indices, offsets = self._remapping(indices, bounds), offsets.int()
-            output = self._nbit.lookup(indices, offsets, per_sample_weights)
+            output = self._nbit.lookup(indices, offsets, weights)
             self._reports.after_call(self._nbit.counters())
 
-        if self._columns is not None:
-            output = output.index_select(1, self._columns)
-        if self._means is not None:
-            lengths = offsets.diff().view(-1, batch).clamp(min=1).where(self._means, 1)
-            output /= lengths.index_select(0, self._column_features).T
-        return output
+        return self._output.finish(output, offsets, batch)
 
     def merge(
         self,
@@ -184,10 +192,11 @@ class Lookup(nn.Module):
                     ids = self._remapping.tables[number][ids].long()
                     ids, packed = ids[ids >= 0], packed[ids >= 0]
                 updates.append((number, ids, packed))
-        with self._turn():
-            delta.check_follows(self._served, self._precision, self._tables)  # again, in turn
-            for update in updates:
-                self._nbit.update(*update)
+        with self._exclusive():
+            # Another thread may have applied a delta while this one was read.
+            delta.check_follows(self._served, self._precision, self._tables)
+            for number, ids, packed in updates:
+                self._nbit.update(number, ids, packed)
             self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
         rows = sum(len(ids) for _, ids, _ in updates)
         self.logger.info("updated %d rows to %s", rows, self._served)
@@ -195,11 +204,11 @@ class Lookup(nn.Module):
     def apply_deltas(self, folder: str | os.PathLike[str]) -> int:
         """Apply, in order, the deltas in `folder` that are newer. Returns how many there were."""
         folder = Path(folder).expanduser()
-        if (folder / files.MANIFEST).exists():
-            raise ValueError(f"{folder} is one export or delta, not a folder of deltas")
-        models = {model for model, _, _ in files.list_deltas(folder)}
-        if models and self._served.model[:8] not in models:
-            raise ValueError(f"every delta in {folder} is for another model")
+        if (folder / MANIFEST).exists():
+            raise InvalidValueError(f"{folder} is one export or delta, not a folder of deltas")
+        models = {delta.short_model for delta in files.list_deltas(folder)}
+        if models and self._served.short_model not in models:
+            raise InvalidValueError(f"every delta in {folder} is for another model")
         newer = files.deltas_after(folder, self._served)
         for path in newer:
             self.apply_delta(path)
@@ -207,21 +216,21 @@ class Lookup(nn.Module):
 
     def cache_stats(self) -> LookupStats:
         """FBGEMM's counters, which are zero without a cache. Waits for the device."""
-        with self._turn():
+        with self._exclusive():
             stats = LookupStats(*self._nbit.counters().tolist())
             self._reports.log_arrived()
         return stats
 
     @torch.inference_mode()
     def reset_cache_stats(self) -> None:
-        with self._turn():
+        with self._exclusive():
             self.cache_stats()
             self._nbit.reset_counters()
             self._reports.counters_were_reset()
 
     def bounds_errors(self) -> dict[str, int]:
         """The number of bad ids and offsets so far, for each table that has had any."""
-        with self._turn():
+        with self._exclusive():
             return self._reports.by_table()
 
     @property
@@ -229,7 +238,7 @@ class Lookup(nn.Module):
         return self.device.type == "cuda"
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         """Order this caller's work after all earlier work on the rows and the cache."""
         with self._lock:
             if self._stream is not None:
@@ -238,15 +247,6 @@ class Lookup(nn.Module):
                     stream.wait_stream(self._stream)
                     self._stream = stream
             yield
-
-    def _lay_out_output(self, means: list[bool]) -> None:
-        """Find the kernel's columns that are not padding, and the sums that must become means."""
-        dims = self.feature_dims[:1] if self._pooling == "none" else self.feature_dims
-        real = torch.cat([torch.arange(padded(dim)) < dim for dim in dims])
-        self._width = len(real)
-        self._columns = None if real.all() else real.nonzero().flatten().to(self.device)
-        self._means = torch.tensor(means, device=self.device)[:, None] if any(means) else None
-        self._column_features = torch.repeat_interleave(torch.tensor(dims)).to(self.device)
 
     def _load(self, export: Snapshot) -> None:
         for number, table in enumerate(self._tables):
@@ -269,62 +269,52 @@ class Lookup(nn.Module):
             log("table %r: %s, in %s", table.name, shape, where)
         remapping = 0 if self._remapping is None else self._remapping.entries.nbytes
         log(
-            "memory: %.1f MiB on the GPU with %d cache slots, %.1f MiB on the host",
-            (nbit.device_bytes + remapping * self._on_cuda) / 2**20,
+            "memory: %s on the GPU with %d cache slots, %s on the host",
+            format_bytes(nbit.device_bytes + (remapping if self._on_cuda else 0)),
             nbit.cache_slots,
-            (nbit.host_bytes + remapping * (not self._on_cuda)) / 2**20,
+            format_bytes(nbit.host_bytes + (0 if self._on_cuda else remapping)),
         )
 
-    def _unpack(self, jagged: Any) -> tuple[Tensor, Tensor, Tensor | None]:
-        if not hasattr(jagged, "variable_stride_per_key"):
-            raise ValueError(
-                "pass indices with offsets, or a KeyedJaggedTensor; `merge` makes the former "
-                "from a tensor for each feature"
-            )
-        if jagged.variable_stride_per_key():
-            raise ValueError("a lookup needs the same batch size for every feature")
-        if jagged.keys() != self.features:
-            positions = {key: position for position, key in enumerate(jagged.keys())}
-            check_names("the lookup", self.features, positions)
-            jagged = jagged.permute([positions[name] for name in self.features])
-        weights = None if self._pooling == "none" else jagged.weights_or_none()
-        return jagged.values(), jagged.offsets(), weights
-
-    def _check_shapes(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> int:
-        """Return the batch size."""
-        requests.check_ids("indices", indices)
-        requests.check_ids("offsets", offsets)
-        batch, rest = divmod(len(offsets) - 1, len(self.features))
-        if rest or batch < 0 or (len(indices) and not batch):
-            raise ValueError(
-                f"{len(self.features)} features need {len(self.features)} * batch size + 1 "
-                f"offsets, not {len(offsets)}"
-            )
-        if weights is not None and self._pooling == "none":
-            raise ValueError("per-sample weights need pooling")
-        if weights is not None and weights.shape != indices.shape:
-            raise ValueError(f"{len(indices)} ids, but weights of shape {list(weights.shape)}")
-        size = max(len(indices), (len(indices) if self._pooling == "none" else batch) * self._width)
+    def _check_request(self, indices: Any, offsets: Any, weights: Any) -> tuple[Arguments, int]:
+        """The request's tensors, and its batch size."""
+        request = self._format.check(indices, offsets, weights, None)
+        if not isinstance(request.sizes, int):
+            raise InvalidValueError("a lookup needs the same batch size for every feature")
+        ids = len(request.indices)
+        output_rows = ids if self._pooling == "none" else request.sizes
+        size = max(ids, output_rows * self._output.padded_width)
         check_count("the size of a request and of its output", size, 0, MAX_ELEMENTS)
-        return batch
+        return request, request.sizes
 
 
-def _choose_device(device: torch.device | str | None) -> torch.device:
-    if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(device)
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device must be 'cpu' or a GPU that torch finds, not '{device}'")
-    return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
+class _OutputColumns:
+    """Turns the kernel's output into the user's: without padding, and with means where asked.
+
+    The kernel has one pooling for all features, so where they differ it sums. `means` flags the
+    features whose sums must be divided.
+    """
+
+    def __init__(self, dims: list[int], means: list[bool], device: torch.device) -> None:
+        is_real = torch.cat([torch.arange(padded(dim)) < dim for dim in dims])
+        self.padded_width = len(is_real)
+        self._real_columns = None if is_real.all() else is_real.nonzero().flatten().to(device)
+        self._means = torch.tensor(means, device=device)[:, None] if any(means) else None
+        self._column_features = torch.repeat_interleave(torch.tensor(dims)).to(device)
+
+    def finish(self, output: Tensor, offsets: Tensor, batch: int) -> Tensor:
+        if self._real_columns is not None:
+            output = output.index_select(1, self._real_columns)
+        if self._means is not None:
+            lengths = offsets.diff().view(-1, batch).clamp(min=1).where(self._means, 1)
+            output /= lengths.index_select(0, self._column_features).T
+        return output
 
 
 def _choose_placements(
     placement: Placement | Mapping[str, Placement], export: Snapshot
 ) -> dict[str, Placement]:
     given = dict.fromkeys(export.tables, placement) if isinstance(placement, str) else placement
-    check_names("placement", given, export.tables)
+    check_names("placement", given, export.tables, "table")
     for name, value in given.items():
         check_choice(f"table {name!r}: placement", value, Placement)
     return {name: given.get(name, "hbm") for name in export.tables}

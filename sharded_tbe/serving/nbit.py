@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from sharded_tbe._util.extras import require_torchrec
-from sharded_tbe.serving.files import StoredTable
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.serving.manifest import StoredTable
 from sharded_tbe.serving.quantize import Precision, int2_as_int4
 from sharded_tbe.sizing import Placement
 from sharded_tbe.tables import Pooling
 
-MAX_STORED_ROWS = 2**31 - 1  # the CUDA kernels hold a row number in 32 bits
+MAX_STORED_ROWS = 2**31 - 1  # The CUDA kernels hold a row number in 32 bits.
 MAX_CUDA_DIM = {"fp16": 4096, "int8": 4092, "int4": 4088, "int2": 4080}
 
 
@@ -49,12 +50,12 @@ class NBitTables:
         specs = []
         for table in tables:
             if table.stored_rows > MAX_STORED_ROWS:
-                raise ValueError(
+                raise InvalidValueError(
                     f"table {table.name!r} stores {table.stored_rows:,} rows, and a lookup takes "
                     f"at most {MAX_STORED_ROWS:,}; prune it"
                 )
             if device.type == "cuda" and table.dim > MAX_CUDA_DIM[precision]:
-                raise ValueError(
+                raise InvalidValueError(
                     f"table {table.name!r} has dim {table.dim}, and on a GPU {precision} lookups "
                     f"take at most {MAX_CUDA_DIM[precision]}; export it as fp16"
                 )
@@ -71,15 +72,15 @@ class NBitTables:
             bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
             cache_load_factor=cache_fraction,
             gather_uvm_cache_stats=True,
-            uvm_host_mapped=True,  # its default is managed memory, which can hang a GPU
+            uvm_host_mapped=True,  # Its default is managed memory, which can hang a GPU.
         )
         tbe.initialize_weights()
         self._rows = [rows for rows, _ in tbe.split_embedding_weights(split_scale_shifts=False)]
         starts = dict(zip(feature_table_map, tbe.cache_hash_size_cumsum.tolist(), strict=False))
         self._cache_starts = {
             index: starts[index]
-            for index, spec in enumerate(specs)
-            if spec[-1] == location.MANAGED_CACHING
+            for index, (*_, where) in enumerate(specs)
+            if where == location.MANAGED_CACHING
         }
         self.cache_slots = len(tbe.lxu_cache_weights)
         self.host_bytes = tbe.host_size + tbe.uvm_size

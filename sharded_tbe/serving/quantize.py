@@ -15,10 +15,12 @@ Precision = Literal["fp16", "int8", "int4", "int2"]
 BITS = {"fp16": 16, "int8": 8, "int4": 4, "int2": 2}
 # The CUDA kernels multiply a row's scale by 512 in fp16, so the scale must stay under 128.
 MAX_VALUE = {"fp16": 65_504, "int8": 15_000, "int4": 900, "int2": 180}
+HEADER_BYTES = 4  # An integer row starts with its scale and its bias.
 
 
 def row_bytes(dim: int, precision: Precision) -> int:
-    return math.ceil(dim * BITS[precision] / 8) + (0 if precision == "fp16" else 4)
+    header = 0 if precision == "fp16" else HEADER_BYTES
+    return header + math.ceil(dim * BITS[precision] / 8)
 
 
 def _to_half(values: Tensor, direction: float) -> Tensor:
@@ -41,8 +43,9 @@ def quantize(rows: Tensor, precision: Precision) -> Tensor:
     codes = torch.nn.functional.pad(codes, (0, -rows.shape[1] % per_byte))
     packed = codes[:, ::per_byte]
     for position in range(1, per_byte):
-        packed = packed | codes[:, position::per_byte] << position * bits
-    return torch.cat([torch.cat([scale, bias], 1).view(torch.uint8), packed], 1)
+        packed = packed | (codes[:, position::per_byte] << (position * bits))
+    header = torch.cat([scale, bias], 1).view(torch.uint8)
+    return torch.cat([header, packed], 1)
 
 
 def dequantize(packed: Tensor, dim: int, precision: Precision) -> Tensor:
@@ -50,13 +53,17 @@ def dequantize(packed: Tensor, dim: int, precision: Precision) -> Tensor:
     if precision == "fp16":
         return packed.contiguous().view(torch.float16).float()
     bits = BITS[precision]
-    header = packed[:, :4].flatten().view(torch.float16).view(-1, 2).float()
+    header = packed[:, :HEADER_BYTES].flatten().view(torch.float16).view(-1, 2).float()
+    scale, bias = header.split(1, dim=1)
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    codes = (packed[:, 4:, None] >> shifts & 2**bits - 1).flatten(1)[:, :dim]
-    return codes * header[:, :1] + header[:, 1:]
+    codes = (packed[:, HEADER_BYTES:, None] >> shifts) & (2**bits - 1)
+    return codes.flatten(1)[:, :dim] * scale + bias
 
 
 def int2_as_int4(packed: Tensor) -> Tensor:
     """The same values with four bits to a code, padded to a multiple of four columns."""
-    halves = torch.stack([packed[:, 4:] & 15, packed[:, 4:] >> 4], 2).flatten(1)
-    return torch.cat([packed[:, :4], halves & 3 | halves >> 2 << 4], 1)
+    header, codes = packed[:, :HEADER_BYTES], packed[:, HEADER_BYTES:]
+    # Each half of a byte holds a pair of codes, which becomes a byte of its own.
+    pairs = torch.stack([codes & 0b1111, codes >> 4], 2).flatten(1)
+    first, second = pairs & 0b11, pairs >> 2
+    return torch.cat([header, first | (second << 4)], 1)

@@ -3,7 +3,8 @@
 import logging
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,20 @@ class LookupStats:
         return ", ".join(f"{name.replace('_', ' ')} {n:,}" for name, n in vars(self).items())
 
 
+COUNTERS = len(fields(LookupStats))
+
+
+class _PendingReport(NamedTuple):
+    """The cache's counters and then each feature's errors, on their way to the host."""
+
+    calls: int
+    values: Tensor
+    copied: torch.cuda.Event | None
+
+    def has_arrived(self) -> bool:
+        return self.copied is None or self.copied.query()
+
+
 class Reports:
     """Counts bad input on the device, and logs it and the cache's counters without waiting."""
 
@@ -37,8 +52,8 @@ class Reports:
         self._errors = torch.zeros(len(tables), dtype=torch.int64, device=device)
         self._schedule = report_steps(first)
         self._calls, self._due = 0, next(self._schedule)
-        self._pending: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
-        self._logged_counters = [0] * 6
+        self._pending: deque[_PendingReport] = deque()
+        self._logged_counters = [0] * COUNTERS
         self._logged_errors: dict[str, int] = {}
 
     def count(self, bad_ids: Tensor, bad_offsets: Tensor, bounds: Tensor) -> Tensor:
@@ -66,15 +81,16 @@ class Reports:
             self._due = next(self._schedule)
             values = torch.cat([counters, self._errors]).to("cpu", non_blocking=True)
             stream = torch.cuda.current_stream(counters.device) if counters.is_cuda else None
-            self._pending.append((self._calls, values, stream.record_event() if stream else None))
+            copied = stream.record_event() if stream else None
+            self._pending.append(_PendingReport(self._calls, values, copied))
         self.log_arrived()
 
     def log_arrived(self) -> None:
-        while self._pending and ((event := self._pending[0][2]) is None or event.query()):
+        while self._pending and self._pending[0].has_arrived():
             calls, values, _ = self._pending.popleft()
-            total, errors = values[:6].tolist(), self.by_table(values[6:])
+            total, errors = values[:COUNTERS].tolist(), self.by_table(values[COUNTERS:])
             recent = [now - then for now, then in zip(total, self._logged_counters, strict=True)]
-            if total[0]:
+            if LookupStats(*total).calls:
                 self._logger.info(
                     "lookup %d, since the last report: %s", calls, LookupStats(*recent)
                 )
@@ -88,4 +104,4 @@ class Reports:
 
     def counters_were_reset(self) -> None:
         self._pending.clear()
-        self._logged_counters = [0] * 6
+        self._logged_counters = [0] * COUNTERS

@@ -5,16 +5,11 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from sharded_tbe.serving.export import check_names
+from sharded_tbe._util.checks import check_names
+from sharded_tbe.embedding.inputs import ID_TYPES, check_vector
+from sharded_tbe.errors import InvalidValueError
 
-ID_TYPES = (torch.int32, torch.int64)
-FBGEMM_IGNORE = 2  # BoundsCheckMode: repair in silence
-
-
-def check_ids(what: str, ids: Tensor) -> None:
-    if not isinstance(ids, Tensor) or ids.dim() != 1 or ids.dtype not in ID_TYPES:
-        found = f"{ids.dtype} {list(ids.shape)}" if isinstance(ids, Tensor) else type(ids).__name__
-        raise ValueError(f"{what} must be a 1-D int32 or int64 tensor, not {found}")
+FBGEMM_IGNORE = 2  # The BoundsCheckMode that repairs in silence.
 
 
 def merge(
@@ -26,30 +21,31 @@ def merge(
     include_last_offset: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """See `Lookup.merge`."""
-    check_names("the lookup", features, ids)
+    check_names("the lookup", features, ids, "the request's feature")
     for what, given in (("lengths", lengths), ("offsets", offsets), ("weights", weights)):
-        check_names(what, given, ids)
+        check_names(what, given, ids, "feature")
     bags = []
     for name in features:
-        check_ids(f"feature {name!r}: ids", ids[name])
+        check_vector(f"feature {name!r}: ids", ids[name], ID_TYPES)
         if name in lengths and name in offsets:
-            raise ValueError(f"feature {name!r}: give lengths or offsets, not both")
+            raise InvalidValueError(f"feature {name!r}: give lengths or offsets, not both")
         if name in lengths:
-            check_ids(f"feature {name!r}: lengths", lengths[name])
+            check_vector(f"feature {name!r}: lengths", lengths[name], ID_TYPES)
             bags.append(lengths[name])
         elif name in offsets:
-            check_ids(f"feature {name!r}: offsets", starts := offsets[name])
+            starts = offsets[name]
+            check_vector(f"feature {name!r}: offsets", starts, ID_TYPES)
             end = None if include_last_offset else starts.new_full([1], len(ids[name]))
             bags.append(starts.diff(append=end))
         else:
             bags.append(torch.ones_like(ids[name]))
         if name in weights and weights[name].shape != ids[name].shape:
-            raise ValueError(
+            raise InvalidValueError(
                 f"feature {name!r} has {len(ids[name])} ids, but its weights have shape "
                 f"{list(weights[name].shape)}"
             )
         if len(bags[-1]) != len(bags[0]):
-            raise ValueError(
+            raise InvalidValueError(
                 f"feature {name!r} has {len(bags[-1])} bags, but {features[0]!r} has {len(bags[0])}"
             )
     sizes = torch.stack(bags)
@@ -57,10 +53,10 @@ def merge(
     totals, negatives = torch.stack([sizes.sum(1), (sizes < 0).sum(1)]).tolist()
     for name, total, negative in zip(features, totals, negatives, strict=True):
         if negative:
-            raise ValueError(f"feature {name!r} has a bag of negative length")
+            raise InvalidValueError(f"feature {name!r} has a bag of negative length")
         if total != len(ids[name]) or (name in offsets and offsets[name][:1].any()):
             rule = "; offsets start at 0, and with include_last_offset end at the number of ids"
-            raise ValueError(
+            raise InvalidValueError(
                 f"feature {name!r} has {len(ids[name])} ids, but its bags hold {total}"
                 + (rule if name in offsets else "")
             )

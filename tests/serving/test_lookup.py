@@ -138,6 +138,15 @@ def test_chosen_features_and_keyed_jagged_tensors(export, where):
     close(Lookup(export, features=["item"], **where)(jagged), expected[:, :8])
 
 
+def test_weights_given_beside_a_keyed_jagged_tensor_count(export, where):
+    jagged = pytest.importorskip("torchrec").KeyedJaggedTensor.from_lengths_sync(
+        ["item"], torch.tensor([1, 2]), torch.tensor([1, 1]), weights=torch.tensor([2.0, 2.0])
+    )
+    lookup, item = Lookup(export, features=["item"], **where), stored(export)["item"]
+    close(lookup(jagged), 2 * item[1:3])
+    close(lookup(jagged, per_sample_weights=torch.tensor([5.0, 5.0])), 5 * item[1:3])
+
+
 def test_merging_a_request(tmp_path, where):
     path = export_tables(tmp_path / "e", WEIGHTS, features={"a": "user", "b": "item", "c": "user"})
     lookup, (user, item) = Lookup(path, **where), stored(path).values()
@@ -162,12 +171,12 @@ def test_merging_a_request(tmp_path, where):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"ids": {"user": [1, 2]}}, "names 'item', which is not among user"),
-        ({"lengths": {"usr": [1, 1]}}, "lengths names 'usr'"),
+        ({"ids": {"user": [1, 2]}}, "feature 'item', which does not exist; there are user"),
+        ({"lengths": {"usr": [1, 1]}}, "lengths names feature 'usr'"),
         ({"lengths": {"user": [1, 2]}}, "'user' has 2 ids, but its bags hold 3"),
         ({"lengths": {"user": [3, -1]}}, "'user' has a bag of negative length"),
         ({"lengths": {"item": [2]}}, "'item' has 1 bags, but 'user' has 2"),
-        ({"lengths": {"item": [1.0, 1.0]}}, "'item': lengths must be a 1-D int32 or int64"),
+        ({"lengths": {"item": [1.0, 1.0]}}, "'item': lengths must have one dimension"),
         ({"offsets": {"item": [1, 2, 3]}}, "offsets start at 0"),
         ({"offsets": {"item": [0, 1, 2]}, "lengths": {"item": [1, 1]}}, "not both"),
         ({"weights": {"item": [1.0]}}, "'item' has 2 ids, but its weights"),
@@ -184,12 +193,12 @@ def test_a_malformed_request_names_its_feature(export, change, message):
     ("options", "message"),
     [
         ({"placement": "ssd"}, "placement must be one of"),
-        ({"placement": {"usr": "uvm"}}, "placement names 'usr'"),
-        ({"features": ["usr"]}, "features names 'usr'"),
+        ({"placement": {"usr": "uvm"}}, "placement names table 'usr'"),
+        ({"features": ["usr"]}, "features names feature 'usr'"),
         ({"pooling": "max"}, "pooling must be one of"),
         ({"pooling": "none"}, "'a' has 4, 'b' has 8"),
         ({"cache_fraction": 0}, "cache_fraction"),
-        ({"device": "cuda:99"}, "a GPU that torch finds"),
+        ({"device": "cuda:99"}, "cuda:99, but torch finds"),
     ],
 )
 def test_wrong_options_are_named(tmp_path, options, message):
@@ -200,11 +209,11 @@ def test_wrong_options_are_named(tmp_path, options, message):
 
 def test_wrong_shapes_are_named(export):
     lookup, ids = Lookup(export, "cpu"), torch.tensor([1, 2])
-    with pytest.raises(ValueError, match=r"2 \* batch size \+ 1 offsets, not 2"):
+    with pytest.raises(ValueError, match=r"offsets has 2 values.* for 2 features"):
         lookup(ids, torch.tensor([0, 2]))
-    with pytest.raises(ValueError, match="2 ids, but weights"):
+    with pytest.raises(ValueError, match="has 3 values for 2 indices"):
         lookup(ids, torch.arange(3), torch.ones(3))
-    with pytest.raises(ValueError, match="indices with offsets"):
+    with pytest.raises(ValueError, match="offsets must be a tensor"):
         lookup(ids)
 
 

@@ -1,0 +1,113 @@
+"""`manifest.json`: what an export or a delta holds, and which version of the weights it is."""
+
+import uuid
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.serving.quantize import Precision
+from sharded_tbe.tables import MAX_DIM, MAX_ROWS
+
+MANIFEST = "manifest.json"
+PART_VALUES = 2**23  # A part is quantized at once, from 32 MiB of fp32.
+SHORT_ID = 8  # Folder names and messages give this many digits of an id.
+
+Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Version(BaseModel, frozen=True):
+    """One state of a model's weights. The `id` decides what follows what; `number` sorts."""
+
+    model: Token
+    id: Token
+    number: NonNegativeInt
+    step: NonNegativeInt
+
+    @classmethod
+    def start(cls, step: int = 0) -> Self:
+        """The first version of a new model."""
+        return cls(model=uuid.uuid4().hex, id=uuid.uuid4().hex, number=0, step=step)
+
+    def next(self, step: int) -> "Version":
+        return Version(model=self.model, id=uuid.uuid4().hex, number=self.number + 1, step=step)
+
+    @property
+    def short_model(self) -> str:
+        return self.model[:SHORT_ID]
+
+    def __str__(self) -> str:
+        return f"version {self.number} ({self.id[:SHORT_ID]}, step {self.step})"
+
+
+class Part(BaseModel):
+    """One file of a table: `count` rows, of which the lowest id is `first`."""
+
+    first: Annotated[int, Field(ge=0, le=MAX_ROWS)]
+    count: PositiveInt
+    crc32: int
+
+
+class StoredTable(BaseModel):
+    """A table's shape before any pruning, and the parts that hold its stored rows."""
+
+    name: str
+    rows: Annotated[int, Field(ge=0, le=MAX_ROWS)]
+    dim: Annotated[int, Field(ge=1, le=MAX_DIM)]
+    pooling: Literal["sum", "mean"] = "sum"
+    parts: list[Part] = []
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(part.count for part in self.parts)
+
+    @property
+    def part_rows(self) -> int:
+        """The most rows that one part holds."""
+        return max(1, PART_VALUES // self.dim)
+
+
+class Manifest(BaseModel):
+    """The description of an export or, if it has a `parent`, of the delta that follows that."""
+
+    format: Literal[1] = 1
+    version: Version
+    parent: Version | None = None
+    precision: Precision
+    # Each feature with its table, as a list because JSON tools may reorder a mapping.
+    features: list[tuple[str, str]]
+    tables: list[StoredTable] = Field(min_length=1)
+    dense_crc32: int = 0
+
+    @model_validator(mode="after")
+    def _check_table_names(self) -> Self:
+        counts = Counter(table.name for table in self.tables)
+        for name, count in counts.items():
+            if count > 1:
+                raise ValueError(f"{count} tables are named {name!r}")
+        for feature, table in self.features:
+            if table not in counts:
+                raise ValueError(f"feature {feature!r} looks up {table!r}, which is not a table")
+        return self
+
+    @property
+    def kind(self) -> str:
+        """What to call the folder in a message."""
+        return "an export" if self.parent is None else "a delta"
+
+
+def read_manifest(file: Path) -> Manifest:
+    try:
+        return Manifest.model_validate_json(file.read_text(encoding="utf-8-sig"))
+    except UnicodeError as error:
+        raise InvalidValueError(f"{file} is not UTF-8 text: {error}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",):
+            raise InvalidValueError(
+                f"{file} has format {first['input']!r}; this sharded-tbe reads format 1"
+            ) from None
+        key = ".".join(map(str, first["loc"])) or "top level"
+        raise InvalidValueError(f"{file} is damaged: {key}: {first['msg']}") from None
