@@ -1,44 +1,40 @@
-"""Reading and writing saved plans and profiles."""
+"""Reading the files that users hand to the planner."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
-Model = TypeVar("Model", bound=BaseModel)
+from planners.spec import validated
+from sharded_tbe._util.documents import parse_yaml
+from sharded_tbe.errors import FileError, InvalidValueError, MissingFileError
+
+T = TypeVar("T")
 
 
-def read_document(path: str | Path, model: type[Model], what: str, is_json: bool = False) -> Model:
-    """Load a JSON or YAML file as `model`, or raise one message that names the file."""
+def read_yaml(path: str | Path, kind: type[T], noun: str) -> T:
+    """Load a YAML file as a `kind`. An error names the file, and calls it a `noun`."""
+    return _read(path, parse_yaml, kind, noun)
+
+
+def read_json(path: str | Path, kind: type[T], noun: str) -> T:
+    """Load a JSON file as a `kind`. An error names the file, and calls it a `noun`."""
+    return _read(path, json.load, kind, noun)
+
+
+def _read(path: str | Path, parse: Callable[[IO[bytes]], Any], kind: type[T], noun: str) -> T:
+    complaint = f"{path} is not a valid {noun}"
     try:
         with open(path, "rb") as file:
-            if is_json:
-                return model.model_validate(json.load(file))
-            return model.model_validate(yaml.load(file, _Loader))
-    except (yaml.YAMLError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{path} is not a valid {what}: {error}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"])) or "the whole file"
-        raise ValueError(
-            f"{path} is not a valid {what}: {key}: {first['msg'].removeprefix('Value error, ')}"
-        ) from None
-
-
-def write_text(path: str | Path, text: str) -> None:
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(text, encoding="utf-8")
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, of which PyYAML would keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats {key.value!r}")
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
+            data = parse(file)
+    except FileNotFoundError:
+        raise MissingFileError(f"the {noun} {path} does not exist") from None
+    except OSError as error:
+        raise FileError(f"cannot read the {noun} {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InvalidValueError(f"{complaint}: {error}") from None
+    if data is None:
+        raise InvalidValueError(f"{complaint}: it is empty")
+    return validated(kind, data, complaint)

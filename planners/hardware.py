@@ -1,16 +1,28 @@
 """The machines to plan for, and the constants of the time model."""
 
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, Literal, Self
 
+import torch
 from pydantic import ByteSize, Field, model_validator
 
-from planners.spec import Spec
+from planners.launcher import launched_ranks, launched_ranks_per_host
+from planners.spec import Spec, validated
+from sharded_tbe._util.memory import ram_limit
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import PAGE_BYTES
 
 MAX_RANKS = 4096
+# A budget that no plan reaches.
+UNLIMITED_BYTES = 2**62
+
+# The percentage of each resource that a detected budget takes.
+_GPU_PERCENT = 90
+_HOST_RAM_PERCENT = 80
+_CPU_RAM_PERCENT = 50
+_DISK_PERCENT = 80
 
 
 class Costs(Spec):
@@ -37,7 +49,7 @@ class Costs(Spec):
     """Bytes read from host memory and written to it, added up."""
     host_page_ns: float = Field(default=33, gt=0)
     """Translating the address of one page of host memory."""
-    host_page_kb: float = Field(default=65.536, gt=0)
+    host_page_kb: float = Field(default=PAGE_BYTES / 1e3, gt=0)
     """The span of host memory in which rows that move together share a translation."""
     host_reach_gb: float = Field(default=6.5, gt=0)
     """Host memory whose translations the device keeps, so that they cost nothing."""
@@ -81,7 +93,7 @@ class Hardware(Spec):
     costs: Costs = Costs()
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_hosts_are_equal(self) -> Self:
         if self.ranks % self.local:
             raise ValueError(
                 f"ranks ({self.ranks}) must be a multiple of ranks_per_host ({self.local})"
@@ -90,38 +102,44 @@ class Hardware(Spec):
 
     @property
     def local(self) -> int:
+        """The number of ranks on each host."""
         return min(self.ranks, self.ranks_per_host or self.ranks)
 
     @classmethod
     def detect(cls, host_dir: str | Path | None = None, **stated: Any) -> Self:
-        """This machine, or the torchrun job that it is part of, with `stated` fields replaced.
+        """This machine, or the job that it is part of, with `stated` fields replaced.
 
         The budgets are 90% of the GPU's memory and 80% of RAM. On CPU they are a rank's share of
         half the RAM, and 80% of the free disk under `host_dir`.
         """
-        import torch
-
+        complaint = "cannot plan for this hardware"
         fields = {key: value for key, value in stated.items() if value is not None}
-        cuda = torch.cuda.is_available()
-        ranks = fields.setdefault("ranks", int(os.environ.get("WORLD_SIZE", 1)))
-        local = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        local = fields.setdefault("ranks_per_host", local)
-        if fields.setdefault("device", "cuda" if cuda else "cpu") == "cpu":
-            folder = Path(host_dir or tempfile.gettempdir()).absolute()
-            disk = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists()))
-            found = {"hbm": _ram() // 2 // max(1, local), "host": disk.free * 4 // 5}
-            return cls.model_validate({**found, "costs": CPU_COSTS, **fields})
-        if "hbm" not in fields:
-            if not cuda:
-                raise ValueError("there is no GPU here to measure: state `hbm`, such as 72GiB")
-            gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-            fields["hbm"] = gpu.total_memory * 9 // 10
-        return cls.model_validate({"host": _ram() * 4 // 5, **fields})
+        fields.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
+        fields.setdefault("ranks", launched_ranks())
+        # The budgets depend on the other fields, so those are checked first.
+        given = validated(cls, {"hbm": 0, "host": 0, **fields}, complaint)
+        ranks_per_host = given.ranks_per_host or launched_ranks_per_host(given.ranks)
+
+        detected: dict[str, Any] = {"ranks_per_host": ranks_per_host}
+        if given.device == "cpu":
+            detected["hbm"] = ram_limit() * _CPU_RAM_PERCENT // 100 // ranks_per_host
+            detected["host"] = _free_disk_bytes(host_dir) * _DISK_PERCENT // 100
+            detected["costs"] = CPU_COSTS
+        else:
+            detected["host"] = ram_limit() * _HOST_RAM_PERCENT // 100
+            if "hbm" not in fields:
+                detected["hbm"] = _gpu_bytes() * _GPU_PERCENT // 100
+        return validated(cls, detected | fields, complaint)
 
 
-def _ram() -> int:
-    """Physical memory, or the container's limit if that is lower."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text)) if text.isdigit() else total
+def _gpu_bytes() -> int:
+    if not torch.cuda.is_available():
+        raise InvalidValueError("there is no GPU here to measure: state `hbm`, such as 72GiB")
+    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory)
+
+
+def _free_disk_bytes(host_dir: str | Path | None) -> int:
+    """The free space on the disk that holds `host_dir`, or will once it has been created."""
+    folder = Path(host_dir or tempfile.gettempdir()).absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    return shutil.disk_usage(existing).free

@@ -1,14 +1,19 @@
 """A plan as plain data, and its file."""
 
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
+from pydantic import PositiveInt
 
-from planners.files import read_document, write_text
+from planners.files import read_yaml
 from planners.hardware import Hardware
-from planners.spec import Constraint, Placement, Sharding, Spec, TableSpec, Training
+from planners.spec import ON_ALL_RANKS, Constraint, Sharding, Spec, TableSpec, Training
+from sharded_tbe._util.files import write_file
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import Placement
 
 _HEADER = """\
 # A sharded-tbe plan. Loading it pins every choice below; delete one to have it planned again.
@@ -23,14 +28,16 @@ class TablePlan:
     table: TableSpec
     sharding: Sharding
     ranks: tuple[int, ...]
-    """The rank of each shard: blocks of rows in order, within blocks of columns in order."""
+    """The rank of each shard. All shards of the first block of columns come first, by row."""
     column_shards: int
     placement: Placement
     cache_fraction: float | None
     ids: float
-    """A step of all ranks, like `distinct_rows` and `misses`."""
+    """Ids that all ranks together look up in one step."""
     distinct_rows: float
+    """Different rows among those ids."""
     misses: float
+    """Those of the distinct rows that must come from host memory."""
     reason: str
 
 
@@ -41,22 +48,28 @@ class RankEstimate:
     weight_bytes: int
     optimizer_bytes: int
     cache_bytes: int
-    """Slots and bookkeeping."""
+    """The caches' slots and their bookkeeping."""
     batch_bytes: int
+    """The ids, outputs and gradients of the batches in flight."""
     dense_bytes: int
     host_bytes: int
     cache_slots: int
     misses: float
-    """Distinct rows a step."""
+    """Distinct rows that one step fetches from host memory."""
     issue_ms: float
-    """CPU time to queue the step."""
+    """CPU time to queue the step's kernels."""
     lookup_ms: float
+    """Device time of the forward and backward passes."""
     transfer_ms: float
+    """Time to move rows between host memory and the caches."""
     exchange_ms: float
+    """Time of the collectives between ranks."""
     step_ms: float
+    """The whole step, which is less than the sum of its parts where they overlap."""
 
     @property
     def hbm_bytes(self) -> int:
+        """All of the rank's device memory."""
         tables = self.weight_bytes + self.optimizer_bytes + self.cache_bytes
         return tables + self.batch_bytes + self.dense_bytes
 
@@ -77,30 +90,37 @@ class Plan:
 
     def save(self, path: str | Path) -> None:
         """Write the choices as YAML, which `load_plan` reads."""
-        lines = [f"{_HEADER}version: 1\nranks: {self.hardware.ranks}\ntables:\n"]
-        for name, table in self.tables.items():
-            everywhere = table.sharding in ("row_wise", "data_parallel")
-            fields = {
-                "sharding": table.sharding,
-                "ranks": None if everywhere else list(table.ranks),
-                "placement": table.placement,
-                "cache_fraction": table.cache_fraction,
-            }
-            entry = {name: {key: value for key, value in fields.items() if value is not None}}
-            text = yaml.safe_dump(entry, default_flow_style=None, sort_keys=False, width=1000)
-            lines += [f"  {line}\n" for line in (f"# {table.reason}", *text.splitlines())]
-        write_text(path, "".join(lines))
+        entries = "".join(_entry(name, table) for name, table in self.tables.items())
+        head = f"{_HEADER}version: 1\nranks: {self.hardware.ranks}\ntables:\n"
+        write_file(path, head + textwrap.indent(entries, "  "))
+
+
+def _entry(name: str, table: TablePlan) -> str:
+    """One table's choices as YAML, under a comment that gives their reason."""
+    choices: dict[str, Any] = {"sharding": table.sharding}
+    if table.sharding not in ON_ALL_RANKS:
+        choices["ranks"] = list(table.ranks)
+    choices["placement"] = table.placement
+    if table.cache_fraction is not None:
+        choices["cache_fraction"] = table.cache_fraction
+    text = yaml.safe_dump({name: choices}, default_flow_style=None, sort_keys=False, width=1000)
+    return f"# {table.reason}\n{text}"
 
 
 class _SavedPlan(Spec):
+    """The content of a plan's file."""
+
     version: Literal[1]
-    ranks: int | None = None
-    tables: dict[str, Constraint]
+    ranks: PositiveInt | None = None
+    tables: dict[str, Constraint | None] | None
+    """Deleting all of a table's keys, or all of the tables, leaves YAML's null behind."""
 
 
 def load_plan(path: str | Path, ranks: int | None = None) -> dict[str, Constraint]:
     """A saved plan as constraints for `make_plan`. It must be for `ranks` ranks, if given."""
-    saved = read_document(path, _SavedPlan, "plan")
+    saved = read_yaml(path, _SavedPlan, "plan")
     if ranks and saved.ranks and saved.ranks != ranks:
-        raise ValueError(f"{path} is a plan for {saved.ranks} ranks, not {ranks}: plan again")
-    return saved.tables
+        raise InvalidValueError(
+            f"{path} is a plan for {saved.ranks} ranks, not {ranks}: plan again"
+        )
+    return {name: choices or Constraint() for name, choices in (saved.tables or {}).items()}

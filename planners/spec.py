@@ -1,20 +1,26 @@
 """What the planner is told: the tables, how they train, and the choices that are pinned."""
 
-import difflib
-from collections.abc import Collection, Iterable
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 from pydantic import (
-    BaseModel,
     ByteSize,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
-Placement = Literal["hbm", "uvm", "cached"]
+from sharded_tbe._util.documents import Section
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import Placement, Policy
+
+T = TypeVar("T")
+
+MAX_ROWS = 2**40
+
 Sharding = Literal[
     "table_wise",
     "row_wise",
@@ -26,25 +32,36 @@ Sharding = Literal[
 ]
 SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 PLACEMENTS: tuple[Placement, ...] = get_args(Placement)
+# The shardings that put a part of the table on every rank.
+ON_ALL_RANKS: tuple[Sharding, ...] = ("row_wise", "data_parallel")
+# The shardings that spread a block of columns over all the ranks of one host.
+ON_WHOLE_HOSTS: tuple[Sharding, ...] = ("table_row_wise", "grid_shard")
 
 
-class Spec(BaseModel):
-    """A frozen record that rejects unknown keys, so that YAML maps straight onto it."""
+class Spec(Section):
+    """A record that the planner is given. A name may be a number, as YAML reads `2024`."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        use_attribute_docstrings=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-    )
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+
+def validated(kind: type[T], data: object, complaint: str) -> T:
+    """`data` as a `kind`, or an error that follows `complaint` with the first bad key."""
+    try:
+        return TypeAdapter(kind).validate_python(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = first["msg"].removeprefix("Value error, ")
+        if first["type"] in ("model_type", "dataclass_type"):  # Pydantic would name our class.
+            cause = f"expected keys and values, not {first['input']!r}"
+        raise InvalidValueError(": ".join(filter(None, [complaint, key, cause]))) from None
 
 
 class TableSpec(Spec):
     """One embedding table, and what is known of its ids without a sample."""
 
     name: str = Field(min_length=1)
-    rows: int = Field(ge=1, le=2**40)
+    rows: int = Field(ge=1, le=MAX_ROWS)
     dim: int = Field(ge=1, le=4096)
     features: int = Field(default=1, ge=1)
     """How many features look this table up."""
@@ -53,12 +70,12 @@ class TableSpec(Spec):
     skew: float | None = Field(default=None, ge=0, le=5)
     """Zipf exponent of the ids; 0 is uniform. Unset: the profile's ids, or uniform."""
     pooled: bool = True
-    """False for a sequence table, which returns one vector an id."""
+    """False for a sequence table, which returns one vector per id."""
     weight_bytes: Literal[2, 4] = 4
     row_states: int = Field(default=0, ge=0)
-    """Optimizer states of one fp32 value a row: 1 for rowwise Adagrad."""
+    """Optimizer states of one fp32 value per row: 1 for rowwise Adagrad."""
     element_states: int = Field(default=0, ge=0)
-    """Optimizer states of one fp32 value a weight: 2 for Adam."""
+    """Optimizer states of one fp32 value per weight: 2 for Adam."""
     frozen: bool = False
     group: str = ""
     """Tables share a rank's module, and so its cache, if they have one group and sharding."""
@@ -73,7 +90,7 @@ class Training(Spec):
     """Batches prepared ahead of the step."""
     accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients make one update."""
-    cache_policy: Literal["lfu", "lru"] = "lfu"
+    cache_policy: Policy = "lfu"
     examples: int | None = Field(default=None, ge=1)
     """Examples that the caches will have seen, over all ranks. Unset: they are fully warm."""
     dense_bytes: ByteSize = ByteSize(0)
@@ -96,8 +113,8 @@ class Constraint(Spec):
 
     @field_validator("sharding", "placement", mode="before")
     @classmethod
-    def _known(cls, value: Any, info: ValidationInfo) -> Any:
-        """One message, where pydantic would give one for each member of the union."""
+    def _check_choices(cls, value: Any, info: ValidationInfo) -> Any:
+        """Give one message, where pydantic would give one for each member of the union."""
         known = SHARDINGS if info.field_name == "sharding" else PLACEMENTS
         for choice in value if isinstance(value, list | tuple) else [value]:
             if value is not None and choice not in known:
@@ -105,7 +122,7 @@ class Constraint(Spec):
         return value
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check_something_is_left(self) -> Self:
         if not self.placements or not self.shardings:
             raise ValueError(
                 "these choices exclude each other: cache_fraction needs placement `cached`, "
@@ -115,29 +132,19 @@ class Constraint(Spec):
 
     @property
     def shardings(self) -> tuple[Sharding, ...]:
-        pin = self.sharding
-        return SHARDINGS if pin is None else (pin,) if isinstance(pin, str) else pin
+        """The shardings that the planner may choose from."""
+        return _allowed(self.sharding, SHARDINGS)
 
     @property
     def placements(self) -> tuple[Placement, ...]:
-        pin = self.placement
-        allowed = PLACEMENTS if pin is None else (pin,) if isinstance(pin, str) else pin
-        return tuple(p for p in allowed if self.cache_fraction is None or p == "cached")
+        """The placements that the planner may choose from."""
+        allowed = _allowed(self.placement, PLACEMENTS)
+        if self.cache_fraction is None:
+            return allowed
+        return tuple(placement for placement in allowed if placement == "cached")
 
 
-def check_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
-    """Raise for the first of `names` that is not a known table."""
-    for name in names:
-        if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise ValueError(f"{what} names table {name!r}, which does not exist{hint}")
-
-
-def format_bytes(count: float) -> str:
-    """`count` in binary units, spelt so that a budget can be set to it."""
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
-        if abs(count) < 999.5 or unit == "TiB":
-            break
-        count /= 1024
-    return f"{float(f'{count:.3g}'):.12g} {unit}"
+def _allowed(pinned: T | tuple[T, ...] | None, everything: tuple[T, ...]) -> tuple[T, ...]:
+    if pinned is None:
+        return everything
+    return pinned if isinstance(pinned, tuple) else (pinned,)

@@ -1,204 +1,234 @@
-"""The memory and time of one table's shards. Arrays have one entry a shard; times are in ms."""
+"""The memory and time of one table's shards. Arrays have one entry per shard."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from planners.hardware import Costs, Hardware
-from planners.model.layouts import Layout
-from planners.model.misses import Array, CacheModel, distinct, spread, zipf
-from planners.model.profile import TableProfile
-from planners.spec import TableSpec, Training
+from planners.hardware import Hardware
+from planners.model import memory
+from planners.model.layouts import ShardLayout
+from planners.model.memory import ID_BYTES, LENGTH_BYTES, OUTPUT_BYTES, ModuleWidths
+from planners.model.popularity import Array, distinct_rows
+from planners.model.traffic import Traffic
+from planners.spec import ON_WHOLE_HOSTS, Sharding, TableSpec
+from sharded_tbe.sizing import STATE_BYTES
 
-# What TableBatchedEmbedding allocates, in bytes. Tests hold these to the module itself.
-INDEX_BYTES = 4  # for each row of a host table, and each PAGE_BYTES of its widest buffer
-PAGE_BYTES = 2**16
-SLOT_BYTES = 8  # for each slot, beside its row and key; one of them only while victims are ranked
-STAGING_SHARE, MAX_STAGING, MAX_SLOTS = 32, 2**20, 2**30
-# For each id, beside some copies of its key: in flight, as given, sorted and listed for moving;
-# and for a moment, while it is sorted.
-ID_BYTES, ID_KEYS = 8 + 16 + 12, 4
-SORT_BYTES, SORT_KEYS = 28, 2
-GRAPH_BYTES = 32  # for each id on CUDA, where graphs keep the memory of matching misses with slots
-IDS_PER_PARTIAL_SUM = 64
-# Resident rows for each page of host memory from which LFU finds some, and then all, of its
-# victims in the pages of its misses.
-VICTIMS_TO_CHOOSE_FROM = 2, 9
-
-FRACTIONS: Array = np.concatenate([2.0 ** np.arange(-18, -8, 2), 2.0 ** np.arange(-8, 0.1, 0.5)])
+# Bytes divided by GB/s are nanoseconds.
+NS_PER_MS = 1e6
+# LFU prefers victims in the pages of host memory that its misses touch anyway. It finds none there
+# with the first number of resident rows per page, and all that it needs with the second.
+_RESIDENT_ROWS_PER_PAGE = (2, 9)
 
 
-def cache_slots(fraction: float, rows: Array) -> Array:
-    return np.ceil(np.round(fraction * rows, 6))
+class ModuleKey(NamedTuple):
+    """What tables have in common if they share a module, and so a cache, on a rank."""
 
-
-def staging_slots(rows: Array) -> Array:
-    return np.minimum(np.ceil(rows / STAGING_SHARE), MAX_STAGING)
-
-
-class Group:
-    """The most that tables which may share a module can cost each other."""
-
-    def __init__(self, tables: Sequence[TableSpec]) -> None:
-        self.widest = max(table.dim for table in tables)
-        self.key_bytes = 4 if sum(table.rows for table in tables) < 2**31 - 1 else 8
-
-
-class Demand:
-    """A table's traffic in one step of all ranks."""
-
-    def __init__(
-        self, table: TableSpec, profile: TableProfile | None, training: Training, ranks: int
-    ) -> None:
-        self.table, self.training = table, training
-        self.batch = training.batch_size * ranks
-        seen = training.examples or math.inf
-        self.cache = CacheModel(self.batch, training.prefetch + 1, training.cache_policy, seen)
-        if table.ids_per_bag is not None:
-            self.ids = table.ids_per_bag * table.features
-        else:
-            self.ids = profile.ids_per_example if profile else table.features
-        if profile and table.skew is None:
-            self.source = "sample"
-            self.popularity = profile.on_grid(self.ids)
-        else:
-            self.source = "assumed uniform" if table.skew is None else f"Zipf {table.skew:g}"
-            shares, rows = zipf(table.rows, table.skew or 0)
-            self.popularity = spread(shares * self.ids, rows)
-        self.distinct = distinct(self.popularity, self.batch)
-
-    def curve(self, fractions: Array) -> tuple[Array, Array]:
-        """Misses, and rows with no slot, of the table alone behind caches of these sizes."""
-        slots = fractions * self.table.rows
-        residency = self.cache.residency(self.popularity, self.ids, slots)
-        misses = self.cache.misses(self.popularity, residency)
-        return misses, np.minimum(self.cache.no_slot(self.popularity, slots), misses)
-
-    @cached_property
-    def usual_curve(self) -> tuple[Array, Array]:
-        return self.curve(FRACTIONS)
+    group: str
+    weight_bytes: int
+    pooled: bool
+    sharding: Sharding
 
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """A table in one layout, in device or host memory, without its cache's slots."""
+    """A table in one layout, in device or host memory, and all that it costs but cache slots.
 
-    demand: Demand
-    layout: Layout
+    The first shard is never smaller than any other. Sizes are of device memory unless their name
+    says otherwise.
+    """
+
+    traffic: Traffic
+    layout: ShardLayout
     on_host: bool
-    rows: Array
-    weights: Array  # bytes on the device, like the next three
-    state: Array
-    index: Array
-    batches: Array
-    host: Array
-    lookup_ms: Array
-    exchange_ms: Array
-    slot_bytes: int
-    row_bytes: int
-    costs: Costs
+    hardware: Hardware
+    widths: ModuleWidths
+
+    @property
+    def table(self) -> TableSpec:
+        return self.traffic.table
 
     @cached_property
-    def hbm(self) -> Array:
-        return self.weights + self.state + self.index + self.batches
+    def module(self) -> ModuleKey:
+        table = self.table
+        return ModuleKey(table.group, table.weight_bytes, table.pooled, self.layout.sharding)
+
+    # The shape of the shards.
+
+    @cached_property
+    def rows(self) -> Array:
+        return self.layout.shard_rows(self.table.rows)
 
     @property
-    def share(self) -> Array:
-        return self.rows / self.demand.table.rows
+    def dim(self) -> int:
+        return self.table.dim // self.layout.column_blocks
 
     @property
-    def module(self) -> tuple[object, ...]:
-        """Equal for tables that share a module on a rank."""
-        table = self.demand.table
-        return table.group, table.weight_bytes, table.pooled, self.layout.sharding
+    def row_share(self) -> Array:
+        """Each shard's share of the table's rows, and so of its ids."""
+        return self.rows / self.table.rows
+
+    @property
+    def row_bytes(self) -> int:
+        """One row of a shard, with the optimizer state that moves with it."""
+        return self.dim * self.table.weight_bytes + self._element_state_bytes
+
+    @property
+    def _element_state_bytes(self) -> int:
+        return 0 if self.table.frozen else STATE_BYTES * self.dim * self.table.element_states
+
+    # The work of one step.
+
+    @property
+    def _examples(self) -> int:
+        """A replica sees only its own rank's examples. Any other shard sees those of all ranks."""
+        if self.layout.replicated:
+            return self.traffic.training.batch_size
+        return self.traffic.global_batch_size
+
+    @property
+    def _bags(self) -> int:
+        return self.table.features * self._examples
+
+    @cached_property
+    def _ids(self) -> Array:
+        return self.traffic.ids_per_example * self._examples * self.row_share
+
+    @cached_property
+    def _distinct_rows(self) -> Array:
+        if self.layout.replicated:
+            return self.row_share * distinct_rows(self.traffic.popularity, self._examples)
+        return self.row_share * self.traffic.distinct_rows
+
+    @cached_property
+    def _output_bytes(self) -> Array:
+        """The size of the output, which is also that of its gradient."""
+        vectors = np.full_like(self.rows, self._bags) if self.table.pooled else self._ids
+        return OUTPUT_BYTES * self.dim * vectors
+
+    @property
+    def _passes(self) -> int:
+        """Rows and outputs are read or written in the forward pass, and again if they train."""
+        return 1 if self.table.frozen else 2
+
+    # Memory.
+
+    @cached_property
+    def hbm_bytes(self) -> Array:
+        return self.weight_bytes + self.optimizer_bytes + self.index_bytes + self.batch_bytes
+
+    @cached_property
+    def host_bytes(self) -> Array:
+        return self.rows * (self.row_bytes if self.on_host else 0)
+
+    @cached_property
+    def weight_bytes(self) -> Array:
+        return self.rows * (0 if self.on_host else self.dim * self.table.weight_bytes)
+
+    @cached_property
+    def optimizer_bytes(self) -> Array:
+        """Per-row state is on the device in every placement. A replica has a dense gradient too."""
+        per_row = 0 if self.table.frozen else STATE_BYTES * self.table.row_states
+        if not self.on_host:
+            per_row += self._element_state_bytes
+        if self.layout.replicated:
+            per_row += self.dim * self.table.weight_bytes
+        return self.rows * per_row
+
+    @cached_property
+    def index_bytes(self) -> Array:
+        if not self.on_host:
+            return np.zeros_like(self.rows)
+        return memory.index_bytes(self.table, self.rows, self.dim)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """The size of a slot in a cache that has no wider rows than these."""
+        return memory.slot_bytes(self.table, self.dim, self.widths)
+
+    @cached_property
+    def batch_bytes(self) -> Array:
+        """The batches in flight, the output with its gradient, and the step's scratch memory."""
+        training, widths = self.traffic.training, self.widths
+        in_flight = (training.prefetch + 1) * memory.in_flight_bytes(self._ids, self._bags, widths)
+        total = in_flight + 2 * self._output_bytes
+        total += memory.scratch_bytes(self._ids, widths, cuda=self.hardware.device == "cuda")
+        if training.accumulate > 1 and not self.table.frozen:
+            window = distinct_rows(self.traffic.popularity, self._examples * training.accumulate)
+            total += memory.accumulation_bytes(window * self.row_share, self._distinct_rows, widths)
+        if self.hardware.ranks > 1 and not self.layout.replicated:
+            # The all-to-alls have buffers of their own.
+            total += self._output_bytes + ID_BYTES * self._ids
+        return np.ceil(total)
+
+    # Time.
+
+    @cached_property
+    def lookup_ms(self) -> Array:
+        """The forward and backward passes, with every row on the device."""
+        costs = self.hardware.costs
+        ns = self._ids * (costs.id_ns + (costs.cached_id_ns if self.on_host else 0))
+        # Each id reads its row in the forward pass, and its bag's gradient in the backward pass.
+        gathered = self.table.weight_bytes + (0 if self.table.frozen else OUTPUT_BYTES)
+        ns += self._ids * self.dim * gathered / costs.gather_gb_s
+        streamed = self._distinct_rows * self.row_bytes + self._output_bytes
+        ns += self._passes * streamed / costs.hbm_gb_s
+        if self.layout.replicated:
+            # A dense update reads the gradient, and reads and writes every row.
+            ns += 3 * self.rows * self.row_bytes / costs.hbm_gb_s
+        return ns / NS_PER_MS
+
+    @cached_property
+    def exchange_ms(self) -> Array:
+        """The collectives that carry the shards' ids, outputs and gradients."""
+        ranks, local, costs = self.hardware.ranks, self.hardware.local, self.hardware.costs
+        # These are the nanoseconds to send a byte to each other rank of this host, and of others.
+        near = (local - 1) / costs.intra_host_gb_s
+        far = (ranks - local) / costs.inter_host_gb_s
+        inputs = ID_BYTES * self._ids + LENGTH_BYTES * self._bags
+        vectors = 2 * self._output_bytes
+        if self.layout.replicated:
+            # An all-reduce sends the dense gradient twice: to sum it, and to hand the sum out.
+            gradient = self.rows * self.dim * self.table.weight_bytes
+            ns = 2 * gradient * (near + far / local) / ranks
+        elif self.layout.sharding in ON_WHOLE_HOSTS:
+            # The host's ranks add up their partial outputs before any leaves the host.
+            ns = inputs * (near + far) / ranks + vectors * (near / local + far / local / ranks)
+        else:
+            ns = (inputs + vectors) * (near + far) / ranks
+        return ns / NS_PER_MS
 
     def transfer_ms(
-        self, misses: Array, no_slot: Array, held: Array, footprint: Array | float
+        self, misses: Array, no_slot: Array, cached_share: Array, rank_host_bytes: Array | float
     ) -> Array:
-        """Moving each shard's missed rows, behind caches that hold the share `held` of their
-        rows, on ranks that have `footprint` bytes of host tables.
+        """The time to move each shard's missed rows and their victims.
 
         One sweep in order of address reads the misses and writes the victims, and translates each
-        page that it touches once, while other rows' bytes are on their way.
+        page that it touches once, while other rows' bytes are on their way. `cached_share` is the
+        share of its rows that the cache holds, and `rank_host_bytes` all of the rank's host tables.
         """
-        table, costs = self.demand.table, self.costs
-        trained = not table.frozen
-        planes = 1 + table.element_states * trained
-        pages = np.maximum(self.host / (1e3 * costs.host_page_kb), 1)
-        beyond_reach = 1 - 1 / np.maximum(footprint / (1e9 * costs.host_reach_gb), 1)
-        choice = held * self.rows * planes / pages * (self.demand.cache.policy == "lfu")
-        elsewhere = trained * np.interp(choice, VICTIMS_TO_CHOOSE_FROM, (1, 0))
+        table, costs = self.table, self.hardware.costs
+        # The weights and each per-weight state are separate buffers in host memory.
+        buffers = 1 if table.frozen else 1 + table.element_states
+        pages = np.maximum(self.host_bytes / (1e3 * costs.host_page_kb), 1)
+        untranslated_share = 1 - 1 / np.maximum(rank_host_bytes / (1e9 * costs.host_reach_gb), 1)
 
-        def sweep(rows: Array, places: Array) -> Array:
-            touched = pages * -np.expm1(-places * planes / pages)
-            translating = touched * beyond_reach * costs.host_page_ns
-            return np.cbrt((rows * self.row_bytes / costs.host_gb_s) ** 3 + translating**3) / 1e6
+        def sweep_ms(rows_moved: Array, addresses: Array) -> Array:
+            pages_touched = pages * -np.expm1(-addresses * buffers / pages)
+            translating = pages_touched * untranslated_share * costs.host_page_ns
+            copying = rows_moved * self.row_bytes / costs.host_gb_s
+            # The two overlap, so the sweep takes a smoothed maximum of them.
+            return np.cbrt(copying**3 + translating**3) / NS_PER_MS
 
-        moving = sweep((1 + trained) * misses, (1 + elsewhere) * misses)
-        return moving + 2 * sweep(no_slot, no_slot)
-
-
-def shards(
-    demand: Demand, layout: Layout, on_host: bool, hardware: Hardware, group: Group
-) -> Shards:
-    """Price a table's shards."""
-    table, training, costs = demand.table, demand.training, hardware.costs
-    rows, dim = layout.rows(table.rows), table.dim // layout.columns
-    trained = not table.frozen
-    state_bytes = 4 * dim * table.element_states * trained
-    row_bytes = dim * table.weight_bytes + state_bytes
-    examples = training.batch_size if layout.replicated else demand.batch
-    share = rows / table.rows
-    ids = demand.ids * examples * share
-    used = share * (distinct(demand.popularity, examples) if layout.replicated else demand.distinct)
-    bags = table.features * examples
-    output = 4.0 * dim * (np.full_like(rows, bags) if table.pooled else ids)
-    exchanged = hardware.ranks > 1 and not layout.replicated
-
-    key = group.key_bytes
-    batches = (training.prefetch + 1) * (ids * (ID_BYTES + ID_KEYS * key) + 8 * bags) + 2 * output
-    partial_sum = 4 * 2 ** math.ceil(math.log2(group.widest)) / IDS_PER_PARTIAL_SUM
-    batches += ids * (SORT_BYTES + SORT_KEYS * key + partial_sum)
-    batches += ids * GRAPH_BYTES * (hardware.device == "cuda")
-    if training.accumulate > 1 and trained:  # the window's sums, twice over while they merge
-        held = distinct(demand.popularity, examples * training.accumulate)
-        batches += (2 * held * share + used) * (4 * group.widest + SORT_BYTES)
-    state = rows * (4 * table.row_states * trained + (not on_host) * state_bytes)
-
-    lookup = ids * (costs.id_ns + on_host * costs.cached_id_ns)
-    lookup += ids * dim * (table.weight_bytes + 4 * trained) / costs.gather_gb_s
-    lookup += (1 + trained) * (used * row_bytes + output) / costs.hbm_gb_s
-
-    world, local = hardware.ranks, hardware.local
-    near, far = (local - 1) / costs.intra_host_gb_s, (world - local) / costs.inter_host_gb_s
-    if layout.replicated:  # a dense gradient, all-reduced and applied to every row
-        gradient = rows * dim * table.weight_bytes
-        state = state + gradient
-        lookup += 3 * rows * row_bytes / costs.hbm_gb_s
-        exchange = 2 * gradient * (near + far / local) / world
-    elif layout.sharding in ("table_row_wise", "grid_shard"):  # summed within the host first
-        vectors = near / local + far / local / world
-        exchange = (8 * ids + 4 * bags) * (near + far) / world + 2 * output * vectors
-    else:
-        exchange = (8 * ids + 4 * bags + 2 * output) * (near + far) / world
-
-    pages = dim * (4 if table.element_states else table.weight_bytes) / PAGE_BYTES
-    return Shards(
-        demand,
-        layout,
-        on_host,
-        rows,
-        weights=rows * dim * table.weight_bytes * (not on_host),
-        state=state,
-        index=(rows + np.floor(rows * pages) + 1) * INDEX_BYTES * on_host,
-        batches=np.ceil(batches + exchanged * (output + 8 * ids)),
-        host=rows * row_bytes * on_host,
-        lookup_ms=lookup / 1e6,
-        exchange_ms=exchange / 1e6,
-        slot_bytes=dim * (table.weight_bytes + 4 * table.element_states) + key + SLOT_BYTES,
-        row_bytes=row_bytes,
-        costs=costs,
-    )
+        victims_in_other_pages: Array | float
+        if table.frozen:
+            victims_in_other_pages = 0
+        elif self.traffic.cache.policy == "lfu":
+            resident_per_page = cached_share * self.rows * buffers / pages
+            victims_in_other_pages = np.interp(resident_per_page, _RESIDENT_ROWS_PER_PAGE, (1, 0))
+        else:
+            victims_in_other_pages = 1
+        through_cache = sweep_ms(self._passes * misses, (1 + victims_in_other_pages) * misses)
+        # A row with no slot is also used where it lies, in both passes.
+        return through_cache + 2 * sweep_ms(no_slot, no_slot)

@@ -1,107 +1,158 @@
 """The ways to cut a table into shards, and the ranks that each way can use."""
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.model.misses import Array
-from planners.spec import SHARDINGS, Constraint, Sharding, TableSpec
+from planners.model.popularity import Array
+from planners.plan import TablePlan
+from planners.spec import ON_ALL_RANKS, ON_WHOLE_HOSTS, SHARDINGS, Constraint, Sharding, TableSpec
+from sharded_tbe.errors import InvalidValueError
 
-_SEQUENCE = ("table_wise", "row_wise", "column_wise", "data_parallel")
+_FOR_SEQUENCES = ("table_wise", "row_wise", "column_wise", "data_parallel")
 _BY_COLUMN = ("column_wise", "table_column_wise", "grid_shard")
-MIN_GRID_COLUMNS = 128  # TorchRec's own limit
+# TorchRec sets both of these limits on the width of a column block.
+_COLUMN_MULTIPLE = 4
+_MIN_GRID_COLUMNS = 128
+# Past this many column blocks, only powers of two are tried.
+_MOST_BLOCKS_OF_ANY_COUNT = 4
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A table cut into `columns` blocks of columns, each of them over `span` adjacent ranks."""
+class ShardLayout:
+    """A table cut into blocks of columns, each of them spread over a group of adjacent ranks.
+
+    The ranks form equal groups of `group_size`: single ranks, hosts, or the whole job. Each rank
+    of a group holds some of its block's rows, or all of them if the table is replicated.
+    """
 
     sharding: Sharding
-    span: int
-    columns: int
+    group_size: int
+    column_blocks: int
+
+    @classmethod
+    def of(cls, table: TablePlan) -> "ShardLayout":
+        return cls(table.sharding, len(table.ranks) // table.column_shards, table.column_shards)
 
     @property
     def replicated(self) -> bool:
         return self.sharding == "data_parallel"
 
-    def rows(self, total: int) -> Array:
-        """The rows of each shard. As in TorchRec, the last ones may be short or empty."""
-        block = -(-total // self.span)
-        rows = np.clip(total - block * np.arange(self.span), 0, block)
-        return np.tile(np.where(self.replicated, total, rows), self.columns).astype(float)
+    def shard_rows(self, table_rows: int) -> Array:
+        """The rows of each shard. As in TorchRec, a block's last shards may be short or empty."""
+        if self.replicated:
+            rows = np.full(self.group_size, table_rows)
+        else:
+            full_shard = -(-table_rows // self.group_size)
+            rows = np.clip(table_rows - full_shard * np.arange(self.group_size), 0, full_shard)
+        return np.tile(rows, self.column_blocks).astype(float)
 
-    def pool(self, hardware: Hardware) -> int:
-        """How many adjacent spans the column blocks must stay within."""
-        one_host = self.sharding == "table_column_wise"
-        return hardware.local if one_host else hardware.ranks // self.span
+    def groups_per_domain(self, hardware: Hardware) -> int:
+        """The groups in a domain: the part of the job that must hold all of the column blocks."""
+        if self.sharding == "table_column_wise":
+            return hardware.local
+        return hardware.ranks // self.group_size
 
-    def ranks(self, spans: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(span * self.span + i for span in spans for i in range(self.span))
+    def ranks_of(self, groups: Iterable[int]) -> tuple[int, ...]:
+        """The rank of each shard, if the column blocks go to `groups`."""
+        size = self.group_size
+        return tuple(group * size + member for group in groups for member in range(size))
 
-    def sites(self, hardware: Hardware) -> Iterator[tuple[int, ...]]:
+    def possible_ranks(self, hardware: Hardware) -> Iterator[tuple[int, ...]]:
         """Every set of ranks that can hold the shards."""
-        pool = self.pool(hardware)
-        for first in range(0, hardware.ranks // self.span, pool):
-            yield from map(
-                self.ranks, itertools.combinations(range(first, first + pool), self.columns)
-            )
+        per_domain = self.groups_per_domain(hardware)
+        for first in range(0, hardware.ranks // self.group_size, per_domain):
+            domain = range(first, first + per_domain)
+            for groups in itertools.combinations(domain, self.column_blocks):
+                yield self.ranks_of(groups)
 
     def accepts(self, ranks: tuple[int, ...], hardware: Hardware) -> bool:
-        spans = tuple(rank // self.span for rank in ranks[:: self.span])
+        """Whether the shards can be on `ranks`. Outside a grid, a group may hold several blocks."""
+        groups = [rank // self.group_size for rank in ranks[:: self.group_size]]
+        domains = {group // self.groups_per_domain(hardware) for group in groups}
         return (
-            len(spans) == self.columns
-            and ranks == self.ranks(spans)
-            and len({span // self.pool(hardware) for span in spans}) == 1
-            and (self.sharding != "grid_shard" or len(set(spans)) == len(spans))
+            len(groups) == self.column_blocks
+            and ranks == self.ranks_of(groups)
+            and len(domains) == 1
+            and (self.sharding != "grid_shard" or len(set(groups)) == len(groups))
         )
 
 
-def layouts(table: TableSpec, pin: Constraint, hardware: Hardware) -> list[Layout]:
-    """The layouts that `pin` allows. Of several that cut the table alike, the simplest."""
-    if pin.ranks and not all(0 <= rank < hardware.ranks for rank in pin.ranks):
-        raise ValueError(
-            f"table {table.name!r} is pinned to ranks {list(pin.ranks)}, but the ranks are "
+def allowed_layouts(
+    table: TableSpec, constraint: Constraint, hardware: Hardware
+) -> list[ShardLayout]:
+    """The layouts that `constraint` allows. Of several that cut the table alike, the simplest."""
+    pinned_ranks = constraint.ranks
+    if pinned_ranks and not all(0 <= rank < hardware.ranks for rank in pinned_ranks):
+        raise InvalidValueError(
+            f"table {table.name!r} is pinned to ranks {list(pinned_ranks)}, but the ranks are "
             f"0 to {hardware.ranks - 1}"
         )
-    found: dict[tuple[int, int, bool], Layout] = {}
-    for sharding in SHARDINGS:
-        if sharding not in pin.shardings or not (table.pooled or sharding in _SEQUENCE):
-            continue
-        if sharding == "data_parallel" and "hbm" not in pin.placements:
-            continue
-        whole_host = sharding in ("table_row_wise", "grid_shard")
-        everywhere = sharding in ("row_wise", "data_parallel")
-        span = hardware.ranks if everywhere else hardware.local if whole_host else 1
-        for columns in _column_counts(table, pin, Layout(sharding, span, 1), hardware):
-            layout = Layout(sharding, span, columns)
-            if pin.ranks is None or layout.accepts(pin.ranks, hardware):
-                found.setdefault((span, columns, layout.replicated and span > 1), layout)
-    if not found:
-        kind = "table" if table.pooled else "sequence table"
-        stated = pin.model_dump(
-            mode="json", exclude_defaults=True, include=set(Constraint.model_fields)
-        )
-        raise ValueError(
-            f"{kind} {table.name!r} of dim {table.dim} cannot be laid out as pinned ({stated}) on "
-            f"{hardware.ranks} ranks, {hardware.local} a host. table_wise takes one rank, row_wise "
-            "all, table_row_wise and grid_shard whole hosts; data_parallel takes all, in hbm; "
-            f"column shards are equal multiples of 4, and at least {MIN_GRID_COLUMNS} in a grid"
-        )
-    return list(found.values())
+    by_cut: dict[tuple[int, int, bool], ShardLayout] = {}
+    for sharding in _allowed_shardings(table, constraint):
+        uncut = ShardLayout(sharding, _group_size(sharding, hardware), column_blocks=1)
+        for blocks in _block_counts(table, constraint, uncut, hardware):
+            layout = replace(uncut, column_blocks=blocks)
+            if pinned_ranks is None or layout.accepts(pinned_ranks, hardware):
+                has_copies = layout.replicated and layout.group_size > 1
+                by_cut.setdefault((layout.group_size, blocks, has_copies), layout)
+    if not by_cut:
+        raise _no_layout(table, constraint, hardware)
+    return list(by_cut.values())
 
 
-def _column_counts(
-    table: TableSpec, pin: Constraint, whole: Layout, hardware: Hardware
+def _allowed_shardings(table: TableSpec, constraint: Constraint) -> list[Sharding]:
+    return [
+        sharding
+        for sharding in SHARDINGS
+        if sharding in constraint.shardings
+        and (table.pooled or sharding in _FOR_SEQUENCES)
+        and (sharding != "data_parallel" or "hbm" in constraint.placements)
+    ]
+
+
+def _group_size(sharding: Sharding, hardware: Hardware) -> int:
+    if sharding in ON_ALL_RANKS:
+        return hardware.ranks
+    return hardware.local if sharding in ON_WHOLE_HOSTS else 1
+
+
+def _block_counts(
+    table: TableSpec, constraint: Constraint, uncut: ShardLayout, hardware: Hardware
 ) -> list[int]:
-    if whole.sharding not in _BY_COLUMN:
+    """The numbers of column blocks to consider."""
+    if uncut.sharding not in _BY_COLUMN:
         return [1]
-    floor = MIN_GRID_COLUMNS if whole.sharding == "grid_shard" else 1
-    if pin.ranks:
-        counts = [max(1, len(pin.ranks) // whole.span)]
+    if constraint.ranks:
+        counts = [max(1, len(constraint.ranks) // uncut.group_size)]
     else:
-        most = max(1, min(whole.pool(hardware), table.dim // pin.min_columns))
-        counts = [n for n in range(1, most + 1) if n <= 4 or n & (n - 1) == 0]
-    return [n for n in counts if (n == 1 or table.dim % (4 * n) == 0) and table.dim >= n * floor]
+        most = max(1, min(uncut.groups_per_domain(hardware), table.dim // constraint.min_columns))
+        counts = [
+            count
+            for count in range(1, most + 1)
+            if count <= _MOST_BLOCKS_OF_ANY_COUNT or count.bit_count() == 1
+        ]
+    narrowest = _MIN_GRID_COLUMNS if uncut.sharding == "grid_shard" else 1
+    return [
+        count
+        for count in counts
+        if (count == 1 or table.dim % (_COLUMN_MULTIPLE * count) == 0)
+        and table.dim >= count * narrowest
+    ]
+
+
+def _no_layout(table: TableSpec, constraint: Constraint, hardware: Hardware) -> InvalidValueError:
+    kind = "table" if table.pooled else "sequence table"
+    stated = constraint.model_dump(
+        mode="json", exclude_defaults=True, include=set(Constraint.model_fields)
+    )
+    return InvalidValueError(
+        f"{kind} {table.name!r} of dim {table.dim} cannot be laid out as pinned ({stated}) on "
+        f"{hardware.ranks} ranks, {hardware.local} per host. table_wise takes one rank, row_wise "
+        "all, table_row_wise and grid_shard whole hosts; data_parallel takes all, in hbm; column "
+        f"shards are equal multiples of {_COLUMN_MULTIPLE}, and at least {_MIN_GRID_COLUMNS} in "
+        "a grid"
+    )

@@ -1,51 +1,32 @@
-"""From how often rows are used to how often a cache misses.
-
-Rows are grouped by their rate of use on one grid that all tables share. So a table's popularity
-is a vector of row counts, tables that share a cache add up, and a row shard is a fraction.
-"""
+"""From how often rows are used to how often a cache misses."""
 
 import math
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
 from scipy.special import gammainc
 
-Array = NDArray[np.float64]
+from planners.model.popularity import (
+    POINTS_PER_DOUBLING,
+    RATES,
+    Array,
+    chance_of_use,
+    distinct_rows,
+    rows_above,
+)
+from sharded_tbe.sizing import BATCHES_PER_HALVING, IDS_PER_HALVING, Policy
 
-STEPS = 4  # grid points in each doubling
-RATES: Array = 2.0 ** (np.arange(-44 * STEPS, 8 * STEPS + 1) / STEPS)  # uses an example
-# The cache counts the batches that use a row, and halves the counts after this many ids a slot
-# and this many batches. In effect a count spans a little more than one such period.
-IDS_PER_HALVING, BATCHES_PER_HALVING, PERIODS = 64, 8, 1.25
-_SHIFTS = 56 * STEPS  # windows of up to 2**56 examples
-_COUNTS = np.unique(np.round(2.0 ** np.arange(0, 6.1, 0.5)))
-
-
-def spread(rates: Array, rows: Array) -> Array:
-    """Put `rows` rows of each of `rates` on the grid, keeping their number and their uses."""
-    rates = np.clip(rates, RATES[0], RATES[-1])
-    low = np.clip(np.searchsorted(RATES, rates) - 1, 0, len(RATES) - 2)
-    upper = rows * (rates - RATES[low]) / (RATES[low + 1] - RATES[low])
-    size = len(RATES)
-    return np.add(np.bincount(low, rows - upper, size), np.bincount(low + 1, upper, size))
-
-
-def zipf(rows: float, skew: float, shift: float = 0) -> tuple[Array, Array]:
-    """Groups of rows under Zipf's law: each row's share of the lookups, and the group's size.
-
-    `shift` is added to the ranks, which flattens the head.
-    """
-    edges = np.minimum(np.concatenate([np.arange(16.0), 16 * 1.1 ** np.arange(263)]), rows)
-    sizes = np.diff(edges)
-    weights = (edges[:-1] + (sizes + 1) / 2 + shift) ** -skew
-    return weights[sizes > 0] / (weights @ sizes), sizes[sizes > 0]
-
-
-def distinct(popularity: Array, examples: float) -> float:
-    """The expected number of different rows that `examples` examples use."""
-    return float(popularity @ -np.expm1(-RATES * examples))
+# LFU halves its use counts periodically, so in effect a count covers a window of this many periods.
+_PERIODS_PER_WINDOW = 1.25
+# Windows lie on the same scale as rates, and the longest has 2**56 examples.
+_LONGEST_WINDOW_INDEX = 56 * POINTS_PER_DOUBLING
+# The thresholds that the model tries, from the strictest. LFU keeps the rows that reach a number
+# of uses, and LRU those that were used within a number of examples.
+_LFU_USES = np.unique(np.round(2.0 ** np.arange(0, 6.1, 0.5)))[::-1]
+_LRU_AGES = 2.0 ** np.arange(0, 48, 0.5)
 
 
 @dataclass(frozen=True)
@@ -57,67 +38,91 @@ class CacheModel:
     threshold is whatever fills the cache.
     """
 
-    batch: int  # examples that one step brings to the cache
-    in_flight: int
-    policy: str
-    examples: float = math.inf  # that the cache has seen
+    batch_size: int  # The examples that one step brings to the cache, from all ranks.
+    batches_in_flight: int
+    policy: Policy
+    examples_seen: float = math.inf
 
-    def residency(self, popularity: Array, ids: float, slots: ArrayLike) -> Array:
-        """[sizes, rates]: the chance that a row is resident, at each cache size in `slots`.
+    def residency(self, popularity: Array, ids_per_example: float, slots: ArrayLike) -> Array:
+        """[cache sizes, rates]: the chance that a row is resident, at each size in `slots`.
 
-        `ids` is the ids an example of the cache's whole module.
+        `ids_per_example` counts all ids of the cache's module, as they set the pace of LFU's aging.
         """
         sizes = np.atleast_1d(np.asarray(slots, dtype=float))
-        recent = -np.expm1(-RATES * self.batch * self.in_flight)
-        if self.policy == "lfu":
-            period = IDS_PER_HALVING * sizes / max(ids, 1e-9)
-            window = PERIODS * np.maximum(period, BATCHES_PER_HALVING * self.batch)
-            window = np.minimum(window, self.examples)
-            shift = np.minimum(np.round(np.log2(window) * STEPS).astype(int), _SHIFTS)
-            counted = -np.expm1(-RATES * self.batch) / self.batch  # once a batch at most
-            column = np.round(STEPS * np.log2(counted / RATES[0])).astype(int).clip(0)
-            kept = _counted()[shift][:, :, column]
-        else:
-            kept = np.broadcast_to(_used_within(), (len(sizes), *_used_within().shape))
-        if self.examples < math.inf:  # a row that never came cannot be there
-            kept = np.minimum(kept, -np.expm1(-RATES * self.examples))
-        # Levels run from none kept to all kept. Find the two between which each size falls.
-        pinned = popularity * recent
-        filled = pinned.sum() + kept @ (popularity - pinned)
-        each = np.arange(len(sizes))
-        upper = np.clip((filled < sizes[:, None]).sum(1), 1, filled.shape[1] - 1)
-        low, high = filled[each, upper - 1], filled[each, upper]
-        mix = np.clip((sizes - low) / np.maximum(high - low, 1e-12), 0, 1)[:, None]
-        chance = recent + (1 - recent) * (
-            (1 - mix) * kept[each, upper - 1] + mix * kept[each, upper]
-        )
-        # A cache smaller than the batches in flight holds their most used rows.
-        hotter = np.cumsum(pinned[::-1])[::-1] - pinned
-        return chance * np.clip((sizes[:, None] - hotter) / np.maximum(pinned, 1e-12), 0, 1)
+        in_flight = -np.expm1(-RATES * self.batch_size * self.batches_in_flight)
+        rows_in_flight = popularity * in_flight
+        kept = self._chance_kept(sizes, ids_per_example)
+        slots_filled = rows_in_flight.sum() + kept @ (popularity - rows_in_flight)
+        resident = in_flight + (1 - in_flight) * _interpolate(kept, slots_filled, sizes)
+
+        # A cache that is smaller than the batches in flight holds only their most used rows.
+        slots_left = sizes[:, None] - rows_above(rows_in_flight)
+        return resident * np.clip(slots_left / np.maximum(rows_in_flight, 1e-12), 0, 1)
 
     def misses(self, popularity: Array, residency: Array) -> Array:
-        """Distinct rows of a batch that are not resident, at each size."""
-        return (1 - residency) @ (popularity * -np.expm1(-RATES * self.batch))
+        """For each cache size, the distinct rows of a batch that are not resident."""
+        return (1 - residency) @ (popularity * chance_of_use(self.batch_size))
 
     def no_slot(self, popularity: Array, slots: ArrayLike) -> Array:
-        """Distinct rows of a batch that find every slot pinned, at each size."""
-        needed = distinct(popularity, self.batch * self.in_flight)
-        return np.maximum(needed - np.atleast_1d(slots), 0) / self.in_flight
+        """For each cache size, the distinct rows of a batch that find every slot in use."""
+        needed = distinct_rows(popularity, self.batch_size * self.batches_in_flight)
+        return np.maximum(needed - np.atleast_1d(slots), 0) / self.batches_in_flight
+
+    def _chance_kept(self, sizes: Array, ids_per_example: float) -> Array:
+        """[cache sizes, thresholds, rates]: the chance that the policy keeps a row."""
+        if self.policy == "lfu":
+            kept = self._chance_kept_by_lfu(sizes, ids_per_example)
+        else:
+            kept = np.broadcast_to(_lru_chances(), (len(sizes), *_lru_chances().shape))
+        if self.examples_seen < math.inf:
+            # A row that has never been used cannot be in the cache.
+            kept = np.minimum(kept, chance_of_use(self.examples_seen))
+        return kept
+
+    def _chance_kept_by_lfu(self, sizes: Array, ids_per_example: float) -> Array:
+        halving_period = np.maximum(
+            IDS_PER_HALVING * sizes / max(ids_per_example, 1e-9),
+            BATCHES_PER_HALVING * self.batch_size,
+        )
+        window = np.minimum(_PERIODS_PER_WINDOW * halving_period, self.examples_seen)
+        window_index = np.round(np.log2(window) * POINTS_PER_DOUBLING).astype(int)
+        window_index = np.minimum(window_index, _LONGEST_WINDOW_INDEX)
+        # The cache counts a row once per batch, however often the batch uses it.
+        counted_rates = chance_of_use(self.batch_size) / self.batch_size
+        rate_index = np.round(POINTS_PER_DOUBLING * np.log2(counted_rates / RATES[0])).astype(int)
+        return _lfu_chances()[window_index][:, :, rate_index.clip(0)]
+
+
+def _interpolate(kept: Array, slots_filled: Array, sizes: Array) -> Array:
+    """[cache sizes, rates]: `kept` at the threshold that fills each cache exactly.
+
+    `slots_filled` is [cache sizes, thresholds], and grows from one threshold to the next.
+    """
+    size = np.arange(len(sizes))
+    looser = np.clip((slots_filled < sizes[:, None]).sum(1), 1, slots_filled.shape[1] - 1)
+    stricter = looser - 1
+    low, high = slots_filled[size, stricter], slots_filled[size, looser]
+    weight = np.clip((sizes - low) / np.maximum(high - low, 1e-12), 0, 1)[:, None]
+    return (1 - weight) * kept[size, stricter] + weight * kept[size, looser]
 
 
 @cache
-def _counted() -> Array:
-    """[window, level, rate]: the chance that a row's uses in a window reach the level's count."""
-    means = RATES[0] * 2.0 ** (np.arange(len(RATES) + _SHIFTS) / STEPS)
-    levels = _bounded(gammainc(_COUNTS[::-1, None], means))
-    return np.lib.stride_tricks.sliding_window_view(levels, len(RATES), axis=1).swapaxes(0, 1)
+def _lfu_chances() -> Array:
+    """[windows, thresholds, rates]: the chance that a row's uses in a window reach a threshold."""
+    # The chance depends only on the mean number of uses, which is the rate times the window. Both
+    # are on one logarithmic scale, so each window's table is a slice of a single long one.
+    points = np.arange(len(RATES) + _LONGEST_WINDOW_INDEX)
+    mean_uses = RATES[0] * 2.0 ** (points / POINTS_PER_DOUBLING)
+    chances = _with_extremes(gammainc(_LFU_USES[:, None], mean_uses))
+    return sliding_window_view(chances, len(RATES), axis=1).swapaxes(0, 1)
 
 
 @cache
-def _used_within() -> Array:
-    """[level, rate]: the chance that a row was used within the level's number of examples."""
-    return _bounded(-np.expm1(-np.outer(2.0 ** np.arange(0, 48, 0.5), RATES)))
+def _lru_chances() -> Array:
+    """[thresholds, rates]: the chance that a row was used within a threshold's examples."""
+    return _with_extremes(-np.expm1(-np.outer(_LRU_AGES, RATES)))
 
 
-def _bounded(levels: Array) -> Array:
-    return np.vstack([np.zeros_like(levels[0]), levels, np.ones_like(levels[0])])
+def _with_extremes(chances: Array) -> Array:
+    """Add a first threshold that keeps no row, and a last one that keeps them all."""
+    return np.vstack([np.zeros_like(chances[0]), chances, np.ones_like(chances[0])])

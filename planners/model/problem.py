@@ -1,35 +1,27 @@
-"""A planning problem, and what the cost model predicts for one answer to it."""
+"""A planning problem: the checked inputs, and the ways in which each table can be sharded."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from planners.hardware import Hardware
-from planners.model.cost import Demand, Group, Shards, cache_slots, shards, staging_slots
-from planners.model.layouts import layouts
-from planners.model.misses import RATES, Array
-from planners.model.profile import Profile
-from planners.plan import RankEstimate
-from planners.spec import Constraint, Placement, TableSpec, Training, check_names
+from planners.model.cost import Shards
+from planners.model.layouts import allowed_layouts
+from planners.model.memory import ID_BYTES, OUTPUT_BYTES, ModuleWidths
+from planners.model.popularity import Array
+from planners.model.profile import Profile, TableProfile
+from planners.model.traffic import Traffic
+from planners.spec import Constraint, TableSpec, Training
+from sharded_tbe._util.checks import check_names
+from sharded_tbe.errors import InvalidTypeError, InvalidValueError
 
 MAX_TABLES = 20_000
 
 
-@dataclass(frozen=True)
-class Choice:
-    """Where one table goes."""
-
-    shards: Shards
-    ranks: tuple[int, ...]
-    placement: Placement
-    cache_fraction: float | None = None
-
-
 class Problem:
-    """Tables with their traffic and pins, and the shards that each can become."""
+    """All that a plan is made from. The lists have one entry per table, in the order given."""
 
     def __init__(
         self,
@@ -39,109 +31,106 @@ class Problem:
         profile: Profile | None = None,
         constraints: Mapping[str, Constraint] | None = None,
     ) -> None:
-        if not 1 <= len(tables) <= MAX_TABLES:
-            raise ValueError(f"a plan takes 1 to {MAX_TABLES:,} tables, not {len(tables):,}")
-        names = Counter(table.name for table in tables)
-        if len(names) < len(tables):
-            raise ValueError(f"two tables are named {names.most_common(1)[0][0]!r}")
-        self.constraints = dict(constraints or {})
-        check_names("a constraint", self.constraints, names)
+        constraints = constraints or {}
         sampled = profile.tables if profile else {}
-        check_names("the profile", sampled, names)
-        for table in tables:
-            if table.name in sampled and sampled[table.name].rows != table.rows:
-                raise ValueError(
-                    f"table {table.name!r} has {table.rows:,} rows, but had "
-                    f"{sampled[table.name].rows:,} in the profile: profile the data again"
-                )
-        self.tables, self.hardware, self.training = list(tables), hardware, training
+        _check_inputs(tables, sampled, constraints)
+        self.tables = list(tables)
+        self.hardware = hardware
+        self.training = training
         self.profile = profile
-        self.pins = [self.constraints.get(name, Constraint()) for name in names]
-        self.demands = [Demand(t, sampled.get(t.name), training, hardware.ranks) for t in tables]
-        by_group = itertools.groupby(sorted(tables, key=lambda t: t.group), lambda t: t.group)
-        groups = {name: Group(list(members)) for name, members in by_group}
-        self.menu = [
-            [
-                shards(demand, layout, on_host, hardware, groups[demand.table.group])
-                for layout in layouts(demand.table, pin, hardware)
-                for on_host in sorted({p != "hbm" for p in pin.placements})
-                if not (on_host and layout.replicated)
-            ]
-            for demand, pin in zip(self.demands, self.pins, strict=True)
+        self.constraints = [constraints.get(table.name, Constraint()) for table in tables]
+        self.traffic = [
+            Traffic(table, sampled.get(table.name), training, hardware.ranks) for table in tables
         ]
-        # Issuing, lookups and transfers run side by side, but only prefetch parts the last two.
-        # A step is the longest of these paths, each with what it does not hide of the others.
-        paths = np.eye(3) if training.prefetch else np.array([[1, 0, 0], [0, 1, 1]])
-        self.paths = 1 - hardware.costs.overlap * (1 - paths)
-        # Each rank also sends its own ids, and gets its examples' vectors and their gradients.
-        example = sum(
-            8 * d.ids * (training.prefetch + 1)
-            + 2 * 4 * d.table.dim * (d.table.features if d.table.pooled else d.ids)
-            for d in self.demands
-        )
-        self.received = round(example * training.batch_size) if hardware.ranks > 1 else 0
-        self.reserved = self.received + training.dense_bytes
+        widths = _widths_by_group(tables)
+        # A table's alternatives are its layouts, each in device memory, in host memory or in both.
+        self.alternatives = [
+            _alternatives(traffic, constraint, hardware, widths[traffic.table.group])
+            for traffic, constraint in zip(self.traffic, self.constraints, strict=True)
+        ]
+        self.path_weights = _path_weights(training, hardware)
+        self.own_batch_bytes = _own_batch_bytes(self.traffic, training) if hardware.ranks > 1 else 0
+        # Each rank spends this much HBM wherever the tables go.
+        self.reserved_bytes = self.own_batch_bytes + training.dense_bytes
 
-    def estimate(self, choices: Sequence[Choice]) -> tuple[list[RankEstimate], list[float]]:
-        """Each rank's memory and time, and each table's misses a step."""
-        world, costs = self.hardware.ranks, self.hardware.costs
-        totals = np.zeros((7, world))
-        modules = defaultdict(list)
-        for i, choice in enumerate(choices):
-            s = choice.shards
-            parts = [s.weights, s.state, s.index, s.batches, s.host, s.lookup_ms, s.exchange_ms]
-            np.add.at(totals.T, list(choice.ranks), np.transpose(parts))
-            modules[s.module].append(i)
-        weights, state, cache, batches, host, lookup, exchange = totals
-        slots, misses, issue, transfer = np.zeros((4, world))
-        table_misses = [0.0] * len(choices)
-        for members in modules.values():
-            issue[list({rank for i in members for rank in choices[i].ranks})] += costs.module_ms
-            hosted = {i: choices[i] for i in members if choices[i].shards.on_host}
-            if not hosted:
-                continue
-            size, held, slot_bytes, residency, unslotted = self._caches(
-                [choices[i] for i in members]
+    def on(self, hardware: Hardware) -> "Problem":
+        """The same tables on other hardware."""
+        names = (table.name for table in self.tables)
+        constraints = dict(zip(names, self.constraints, strict=True))
+        return Problem(self.tables, hardware, self.training, self.profile, constraints)
+
+    def most_host_bytes(self) -> float:
+        """The host memory of all ranks, if every table that may be there is."""
+        return sum(max(shards.host_bytes.sum() for shards in each) for each in self.alternatives)
+
+    def overlapped_ms(self, issue: ArrayLike, lookup: ArrayLike, transfer: ArrayLike) -> Array:
+        """The time that these three parts of a step take together: that of its longest path."""
+        return (self.path_weights @ np.array([issue, lookup, transfer])).max(0)
+
+
+def _check_inputs(
+    tables: Sequence[TableSpec],
+    sampled: Mapping[str, TableProfile],
+    constraints: Mapping[str, Constraint],
+) -> None:
+    if not 1 <= len(tables) <= MAX_TABLES:
+        raise InvalidValueError(f"a plan takes 1 to {MAX_TABLES:,} tables, not {len(tables):,}")
+    names = Counter(table.name for table in tables)
+    for name, count in names.items():
+        if count > 1:
+            raise InvalidValueError(f"two tables are named {name!r}")
+    check_names("a constraint", constraints, names, "table")
+    for name, constraint in constraints.items():
+        if not isinstance(constraint, Constraint):
+            raise InvalidTypeError(
+                f"table {name!r}: a constraint must be a planners.Constraint, not {constraint!r}"
             )
-            slots += size
-            cache += size * slot_bytes
-            issue += (size > 0) * costs.cache_ms
-            lookup += size * costs.slot_ns / 1e6
-            for i, choice in hosted.items():
-                s, ranks = choice.shards, list(choice.ranks)
-                missed = s.share * s.demand.cache.misses(s.demand.popularity, residency[ranks])
-                np.add.at(misses, ranks, missed)
-                moving = s.transfer_ms(missed, missed * unslotted[ranks], held[ranks], host[ranks])
-                np.add.at(transfer, ranks, moving)
-                table_misses[i] = float(missed.sum()) / s.layout.columns
-        step = exchange + (self.paths @ [issue, lookup, transfer]).max(0)
-        dense = np.full(world, self.training.dense_bytes)
-        sizes = np.array([weights, state, cache, batches + self.received, dense, host, slots])
-        rest = np.array([misses, issue, lookup, transfer, exchange, step])
-        rows = zip(sizes.T.tolist(), rest.T.tolist(), strict=True)
-        return [RankEstimate(*[*map(round, a), *b]) for a, b in rows], table_misses
+    check_names("the profile", sampled, names, "table")
+    for table in tables:
+        if table.name in sampled and sampled[table.name].rows != table.rows:
+            raise InvalidValueError(
+                f"table {table.name!r} has {table.rows:,} rows, but had "
+                f"{sampled[table.name].rows:,} in the profile: profile the data again"
+            )
 
-    def _caches(self, choices: list[Choice]) -> tuple[Array, ...]:
-        """One module's cache on each rank: slots, the share of the rows that they hold, their
-        size, residency, and the share of misses with no slot."""
-        world, model = self.hardware.ranks, choices[0].shards.demand.cache
-        slots, rows, staged, slot_bytes, ids, unslotted = np.zeros((6, world))
-        popularity, residency = np.zeros((2, world, len(RATES)))
-        for choice in choices:
-            s, ranks = choice.shards, list(choice.ranks)
-            np.add.at(ids, ranks, s.share * s.demand.ids)
-            if not s.on_host:
-                continue
-            np.add.at(rows, ranks, s.rows)
-            if choice.cache_fraction is None:
-                np.add.at(staged, ranks, s.rows)
-            else:
-                np.add.at(slots, ranks, cache_slots(choice.cache_fraction, s.rows))
-            np.maximum.at(slot_bytes, ranks, s.slot_bytes)
-            np.add.at(popularity, ranks, np.outer(s.share, s.demand.popularity))
-        slots += staging_slots(staged)
-        for rank in np.flatnonzero(slots):
-            residency[rank] = model.residency(popularity[rank], ids[rank], slots[rank])[0]
-            misses = max(float(model.misses(popularity[rank], residency[rank])), 1e-9)
-            unslotted[rank] = min(1, model.no_slot(popularity[rank], slots[rank])[0] / misses)
-        return slots, slots / np.maximum(rows, 1), slot_bytes, residency, unslotted
+
+def _widths_by_group(tables: Sequence[TableSpec]) -> dict[str, ModuleWidths]:
+    members = defaultdict(list)
+    for table in tables:
+        members[table.group].append(table)
+    return {group: ModuleWidths.of(each) for group, each in members.items()}
+
+
+def _alternatives(
+    traffic: Traffic, constraint: Constraint, hardware: Hardware, widths: ModuleWidths
+) -> list[Shards]:
+    may_be_on_host = any(placement != "hbm" for placement in constraint.placements)
+    found = []
+    for layout in allowed_layouts(traffic.table, constraint, hardware):
+        if "hbm" in constraint.placements:
+            found.append(Shards(traffic, layout, on_host=False, hardware=hardware, widths=widths))
+        if may_be_on_host and not layout.replicated:
+            found.append(Shards(traffic, layout, on_host=True, hardware=hardware, widths=widths))
+    return found
+
+
+def _path_weights(training: Training, hardware: Hardware) -> Array:
+    """[paths, 3]: how much of the issue, lookup and transfer time lies on each path of a step.
+
+    The CPU issues kernels while the device runs them. With prefetch, transfers also run beside
+    lookups; without it, the two are one path. A path counts its own parts in full, and of the
+    others the share that it does not hide.
+    """
+    own_parts = np.eye(3) if training.prefetch else np.array([[1, 0, 0], [0, 1, 1]])
+    return 1 - hardware.costs.overlap * (1 - own_parts)
+
+
+def _own_batch_bytes(tables: Sequence[Traffic], training: Training) -> int:
+    """A rank's own examples: the ids that it sends, and the vectors and gradients that it gets."""
+    per_example = 0.0
+    for traffic in tables:
+        table = traffic.table
+        vectors = table.features if table.pooled else traffic.ids_per_example
+        id_bytes = ID_BYTES * traffic.ids_per_example * (training.prefetch + 1)
+        per_example += id_bytes + 2 * OUTPUT_BYTES * table.dim * vectors
+    return round(per_example * training.batch_size)

@@ -1,7 +1,9 @@
 """The charts of a report, as SVG."""
 
 import io
+import itertools
 import warnings
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
@@ -10,13 +12,18 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from planners.model.cost import Demand
 from planners.model.problem import Problem
+from planners.model.traffic import Traffic
 from planners.plan import Plan
 from planners.search.search import Search
-from planners.spec import format_bytes
+from sharded_tbe._util.memory import format_bytes
 
-CURVES = 8
+# The sweep has this many budgets, from a fraction of the plan's up to one that holds everything.
+_SWEEP_POINTS = 9
+_SWEEP_START_DIVISOR = 6
+# Host tables get this factor of room in the last budget, as ranks may not balance the same way.
+_HBM_HEADROOM = 1.1
+_LONGEST_LABEL = 16
 _COLOURS = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#9a8f00"]
 _DRAWING = {
     "svg.fonttype": "none",
@@ -31,90 +38,139 @@ _DRAWING = {
 }
 
 
-def draw_charts(plan: Plan, problem: Problem) -> list[str]:
+class Chart(NamedTuple):
+    """A picture, and the words above it."""
+
+    title: str
+    caption: str
+    svg: str
+
+
+def draw_charts(plan: Plan, problem: Problem) -> list[Chart]:
     with matplotlib.rc_context(_DRAWING), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, in its own fonts
-        charts = _budgets(plan, problem), _curves(plan, problem.demands), _memory(plan)
-        return [_svg(axes) for axes in charts]
+        # The browser draws the text in its own fonts, so glyphs that ours lack do no harm.
+        warnings.filterwarnings("ignore", "Glyph")
+        return [
+            Chart(
+                "Step time against HBM budget",
+                "The best plan at each budget. The large dot is this plan.",
+                _svg(_draw_budgets(plan, problem)),
+            ),
+            Chart(
+                "Misses against cache size",
+                "The tables that matter most, each behind a cache of its own. "
+                "Dots are this plan's sizes.",
+                _svg(_draw_miss_curves(plan, problem.traffic)),
+            ),
+            Chart(
+                "Memory on each rank",
+                "Predicted peak HBM. The dashed line is the budget.",
+                _svg(_draw_memory(plan)),
+            ),
+        ]
 
 
 def budget_sweep(plan: Plan, problem: Problem) -> dict[int, float]:
     """The best step time at this plan's budget and at others that fit, up to all tables in HBM."""
-    search, given = Search(problem, thorough=False), plan.hardware
-    everything = max(r.hbm_bytes for r in plan.ranks) + 1.1 * max(r.host_bytes for r in plan.ranks)
-    top = min(everything, given.hbm) if everything < given.hbm / 2 else given.hbm
-    steps = {int(top): plan.step_ms}
-    for budget in np.geomspace(top / 6, max(everything, top), 9).astype(int).tolist():
-        if found := search.best(given.model_copy(update={"hbm": budget})):
-            steps.setdefault(budget, found.step_ms)
-    budgets = sorted(steps)  # a plan for one budget also fits every larger one
-    return dict(
-        zip(budgets, np.minimum.accumulate([steps[b] for b in budgets]).tolist(), strict=True)
+    search, hardware = Search(problem, thorough=False), plan.hardware
+    peak_hbm = max(rank.hbm_bytes for rank in plan.ranks)
+    peak_host = max(rank.host_bytes for rank in plan.ranks)
+    all_in_hbm = peak_hbm + _HBM_HEADROOM * peak_host
+    # A budget far above what the tables could use would squeeze the curve into a corner.
+    own_budget = all_in_hbm if all_in_hbm < hardware.hbm / 2 else hardware.hbm
+    others = np.geomspace(
+        own_budget / _SWEEP_START_DIVISOR, max(all_in_hbm, own_budget), _SWEEP_POINTS
     )
+    step_ms = {int(own_budget): plan.step_ms}
+    for budget in others.astype(int).tolist():
+        if solution := search.best(hardware.model_copy(update={"hbm": budget})):
+            step_ms.setdefault(budget, solution.step_ms)
+
+    # A plan for one budget also fits every larger one.
+    budgets = sorted(step_ms)
+    best_so_far = itertools.accumulate((step_ms[budget] for budget in budgets), min)
+    return dict(zip(budgets, best_so_far, strict=True))
 
 
-def _axes(x: str, y: str) -> Axes:
+def _new_axes(x_label: str, y_label: str) -> Axes:
     axes = Figure(figsize=(4.8, 3.9), layout="constrained").subplots()
-    axes.set(xlabel=x, ylabel=y)
+    axes.set(xlabel=x_label, ylabel=y_label)
     axes.grid(axis="y", color="#e3e7ed")
     return axes
 
 
-def _budgets(plan: Plan, problem: Problem) -> Axes:
-    axes, steps = _axes("HBM budget of a rank", "embedding step, ms"), budget_sweep(plan, problem)
-    axes.plot(list(steps), list(steps.values()), marker=".")
-    axes.plot(min(plan.hardware.hbm, max(steps)), plan.step_ms, "o", markersize=9)
+def _draw_budgets(plan: Plan, problem: Problem) -> Axes:
+    step_ms = budget_sweep(plan, problem)
+    axes = _new_axes("HBM budget of a rank", "embedding step, ms")
+    axes.plot(list(step_ms), list(step_ms.values()), marker=".")
+    axes.plot(min(plan.hardware.hbm, max(step_ms)), plan.step_ms, "o", markersize=9)
     axes.set_xscale("log", base=2)
-    axes.set_ylim(0, 1.1 * max(steps.values()))
+    axes.set_ylim(0, 1.1 * max(step_ms.values()))
     axes.xaxis.set_major_formatter(FuncFormatter(lambda size, _: format_bytes(size)))
     return axes
 
 
-def _curves(plan: Plan, demands: list[Demand]) -> Axes:
-    axes = _axes("cache size, share of the table's rows", "misses a step")
-    fractions, lines, names = np.geomspace(1e-3, 1, 40), [], []
-    ranked = sorted(demands, key=lambda d: (-plan.tables[d.table.name].misses, -d.table.rows))
-    for demand in ranked[:CURVES]:
-        name = demand.table.name
-        lines += axes.plot(fractions, demand.curve(fractions)[0])
-        names.append(name if len(name) <= 16 else f"{name[:15]}…")
-        if fraction := plan.tables[name].cache_fraction:
-            axes.plot(
-                fraction, demand.curve(np.array([fraction]))[0], "o", color=lines[-1].get_color()
-            )
+def _draw_miss_curves(plan: Plan, tables: list[Traffic]) -> Axes:
+    """Draw as many tables as there are colours: those that miss most, then the largest."""
+    axes = _new_axes("cache size, share of the table's rows", "misses a step")
+    fractions = np.geomspace(1e-3, 1, 40)
+    ranked = sorted(
+        tables, key=lambda each: (-plan.tables[each.table.name].misses, -each.table.rows)
+    )
+    lines, labels = [], []
+    for traffic in ranked[: len(_COLOURS)]:
+        [line] = axes.plot(fractions, traffic.miss_curve(fractions).misses)
+        lines.append(line)
+        labels.append(_label(traffic.table.name))
+        if planned := plan.tables[traffic.table.name].cache_fraction:
+            misses = traffic.miss_curve(np.array([planned])).misses
+            axes.plot(planned, misses, "o", color=line.get_color())
     axes.set_xscale("log")
     axes.set_ylim(bottom=0)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:g}%"))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.figure.legend(lines, [f" {name}" for name in names], loc="outside upper center", ncols=3)
+    axes.figure.legend(lines, labels, loc="outside upper center", ncols=3)
     return axes
 
 
-def _memory(plan: Plan) -> Axes:
-    peak, budget = max(rank.hbm_bytes for rank in plan.ranks), plan.hardware.hbm
-    unit, scale = ("GiB", 2**30) if peak >= 2**30 else ("MiB", 2**20)
-    axes, below = _axes("rank", unit), np.zeros(len(plan.ranks))
+def _label(name: str) -> str:
+    if len(name) > _LONGEST_LABEL:
+        name = f"{name[: _LONGEST_LABEL - 1]}…"
+    # Without the space, matplotlib would hide a name that starts with an underscore.
+    return f" {name}"
+
+
+def _draw_memory(plan: Plan) -> Axes:
+    ranks, budget = plan.ranks, plan.hardware.hbm
+    peak = max(rank.hbm_bytes for rank in ranks)
+    unit_name, unit = ("GiB", 2**30) if peak >= 2**30 else ("MiB", 2**20)
+    axes = _new_axes("rank", unit_name)
     parts = {
-        "weights": "weight",
-        "optimizer": "optimizer",
-        "cache": "cache",
-        "batches": "batch",
-        "dense model": "dense",
+        "weights": [rank.weight_bytes for rank in ranks],
+        "optimizer": [rank.optimizer_bytes for rank in ranks],
+        "cache": [rank.cache_bytes for rank in ranks],
+        "batches": [rank.batch_bytes for rank in ranks],
+        "dense model": [rank.dense_bytes for rank in ranks],
     }
-    for label, part in parts.items():
-        sizes = np.array([getattr(rank, f"{part}_bytes") for rank in plan.ranks]) / scale
-        axes.bar(range(len(sizes)), sizes, bottom=below, label=label)
-        below = below + sizes
-    axes.axhline(budget / scale, color="#1c2330", linestyle="--", linewidth=1)
-    axes.set(xlim=(-0.9, len(below) - 0.1), ylim=(0, 1.05 * min(budget, 10 * peak) / scale))
+    below = np.zeros(len(ranks))
+    for label, sizes in parts.items():
+        heights = np.array(sizes) / unit
+        axes.bar(range(len(ranks)), heights, bottom=below, label=label)
+        below = below + heights
+    axes.axhline(budget / unit, color="#1c2330", linestyle="--", linewidth=1)
+    # A budget far above the peak stays off the chart, or the bars would vanish.
+    top = 1.05 * min(budget, 10 * peak) / unit
+    axes.set(xlim=(-0.9, len(ranks) - 0.1), ylim=(0, top))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.figure.legend(loc="outside upper center", ncols=3)
     return axes
 
 
 def _svg(axes: Axes) -> str:
-    text = io.StringIO()
-    metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
-    axes.figure.savefig(text, format="svg", metadata=metadata)  # type: ignore[union-attr]
-    return text.getvalue()[text.getvalue().index("<svg") :]
+    """The figure as an element for a page, with no date in it, so that a report repeats."""
+    file = io.StringIO()
+    no_metadata = dict.fromkeys(["Date", "Creator", "Format", "Type"])
+    axes.figure.savefig(file, format="svg", metadata=no_metadata)  # type: ignore[union-attr]
+    document = file.getvalue()
+    return document[document.index("<svg") :]

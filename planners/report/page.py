@@ -1,22 +1,16 @@
 """A plan's report: one HTML file that needs no script and no network."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from planners.files import write_text
 from planners.model.problem import Problem
 from planners.model.profile import Profile
 from planners.plan import Plan
-from planners.report.text import Sheet, rank_sheet, summary, table_sheet
+from planners.report.text import TextColumn, rank_columns, rows_of, summary, table_columns
 from planners.spec import Constraint
+from sharded_tbe._util.files import write_file
 
-_CAPTIONS = {
-    "Step time against HBM budget": "The best plan at each budget. The large dot is this plan.",
-    "Misses against cache size": "The tables that matter most, each behind a cache of its own. "
-    "Dots are this plan's sizes.",
-    "Memory on each rank": "Predicted peak HBM. The dashed line is the budget.",
-}
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff;
        max-width: 1320px; margin: 1.5em auto; padding: 0 1.5em }
@@ -39,40 +33,39 @@ def write_report(
     constraints: Mapping[str, Constraint] | None = None,
 ) -> None:
     """Write the report. Its chart of budgets plans again, with `profile` and `constraints`."""
+    # Matplotlib is slow to import, and nothing else in the planner needs it.
     from planners.report.charts import draw_charts
 
-    tables = [table.table for table in plan.tables.values()]
+    tables = [planned.table for planned in plan.tables.values()]
     problem = Problem(tables, plan.hardware, plan.training, profile, constraints)
-    sample = (
-        f"Ids were profiled over {profile.examples:,} examples."
-        if profile
-        else "No ids were sampled."
+    charts = "".join(
+        f"<section><h2>{chart.title}</h2><p>{chart.caption}</p>{chart.svg}</section>"
+        for chart in draw_charts(plan, problem)
     )
-    sections = "".join(
-        f"<section><h2>{title}</h2><p>{text}</p>{svg}</section>"
-        for (title, text), svg in zip(_CAPTIONS.items(), draw_charts(plan, problem), strict=True)
-    )
-    write_text(
+    if profile:
+        sample = f"Ids were profiled over {profile.examples:,} examples."
+    else:
+        sample = "No ids were sampled."
+    write_file(
         path,
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Embedding plan</title>'
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>'
         f"<h1>Embedding plan</h1><p>{escape(summary(plan))} {sample}</p>"
-        f'<div class="charts">{sections}</div>'
-        f"<h2>Ranks</h2>{_html(rank_sheet(plan, True))}"
-        f"<h2>Tables</h2>{_html(table_sheet(plan, True))}</html>\n",
+        f'<div class="charts">{charts}</div>'
+        f"<h2>Ranks</h2>{_html_table(rank_columns(plan))}"
+        f"<h2>Tables</h2>{_html_table(table_columns(plan))}</html>\n",
     )
 
 
-def _html(sheet: Sheet) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        kinds = (' class="number"' * heading.startswith(">") for heading in sheet.headings)
-        pairs = zip(kinds, cells, strict=True)
-        return (
-            "<tr>"
-            + "".join(f"<{tag}{kind}>{escape(cell)}</{tag}>" for kind, cell in pairs)
-            + "</tr>\n"
-        )
-
-    head = row("th", [heading.lstrip(">") for heading in sheet.headings])
-    body = "".join(row("td", cells) for cells in sheet.rows)
+def _html_table(columns: list[TextColumn]) -> str:
+    head = _html_row("th", columns, [column.heading for column in columns])
+    body = "".join(_html_row("td", columns, cells) for cells in rows_of(columns))
     return f'<div class="sheet"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>'
+
+
+def _html_row(tag: str, columns: list[TextColumn], cells: Sequence[str]) -> str:
+    elements = []
+    for column, cell in zip(columns, cells, strict=True):
+        style = ' class="number"' if column.numeric else ""
+        elements.append(f"<{tag}{style}>{escape(cell)}</{tag}>")
+    return f"<tr>{''.join(elements)}</tr>\n"

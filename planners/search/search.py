@@ -1,4 +1,7 @@
-"""The search for a plan: exact where the problem is small, priced and packed where it is not."""
+"""The search for a plan: exact where the problem is small, priced and packed where it is not.
+
+Its work is bounded by counts, never by the clock, so that a plan always comes out the same.
+"""
 
 import itertools
 import math
@@ -6,197 +9,273 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.model.cost import staging_slots
-from planners.model.problem import Choice, Problem
-from planners.plan import RankEstimate
-from planners.search.options import Candidate, Option, option
-from planners.search.packing import Packer
-from planners.search.program import solve
-from planners.spec import Constraint
+from planners.model.cost import ModuleKey
+from planners.model.estimate import Choice, Estimate, estimate
+from planners.model.memory import staging_slots
+from planners.model.problem import Problem
+from planners.search.options import Candidate, HostLoad, Option, price_option, price_uvm_option
+from planners.search.packing import Packer, PackingGoal
+from planners.search.program import Pick, choose
 
-# Work is bounded by counts, never by the clock, so that a plan always comes out the same.
-EXACT_CANDIDATES = 120  # problems with no more go whole to the integer program
-FREE_CANDIDATES = 60  # that one round of improvement chooses among
-ROUNDS = 4
-MAX_IMPROVED = 512  # tables times ranks
-PACKED_TABLES = 2000  # over all packings
-# (fill, grain) of each packing, best first. The last two are for when nothing else fits.
-PACKINGS = ((0.97, 0.25), (0.9, 0.25), (0.97, 1), (0.97, 0.5), (0.97, 0.05), (0, 0.5), (0, 0))
-SELDOM_REUSED = 0.25  # the hit rate under which a cache is hardly more than staging
+# A problem with at most this many candidates goes whole to the integer program.
+_MAX_EXACT_CANDIDATES = 120
+
+# The goals are tried in order, until this many tables have been packed in all.
+_MAX_PACKED_TABLES = 2000
+_PACKING_GOALS = (
+    PackingGoal(hbm_fill=0.97, max_shard_share=0.25),
+    PackingGoal(hbm_fill=0.9, max_shard_share=0.25),
+    PackingGoal(hbm_fill=0.97, max_shard_share=1),
+    PackingGoal(hbm_fill=0.97, max_shard_share=0.5),
+    PackingGoal(hbm_fill=0.97, max_shard_share=0.05),
+)
+# These take as little HBM as they can, and are only for when nothing else fits.
+_LAST_RESORT_GOALS = (
+    PackingGoal(hbm_fill=0, max_shard_share=0.5),
+    PackingGoal(hbm_fill=0, max_shard_share=0),
+)
+
+# A packing is improved in rounds, if its tables times its ranks are few enough.
+_MAX_IMPROVED_SIZE = 512
+_IMPROVEMENT_ROUNDS = 4
+_NEW_CANDIDATES_PER_ROUND = 60
+
+# A cache with under this hit rate, and at most this many times the staging slots, may be `uvm`.
+_LOW_HIT_RATE = 0.25
+_NEARLY_STAGING = 1.5
+# A plan with simpler placements is preferred if it takes at most this many times as long.
+_TOLERATED_SLOWDOWN = 1.003
+_FRACTION_DIGITS = 4
 
 
 @dataclass(frozen=True)
 class Solution:
-    """One candidate for each table, their caches sized, and what the full model predicts."""
+    """One candidate per table, the same with their caches sized, and what the model predicts."""
 
-    start: list[Candidate]
+    candidates: list[Candidate]
     choices: list[Choice]
-    ranks: list[RankEstimate]
-    misses: list[float]
+    estimate: Estimate
 
     @property
     def step_ms(self) -> float:
-        return max(rank.step_ms for rank in self.ranks)
+        return self.estimate.step_ms
 
 
 class Search:
     """Plans one problem under any budgets. Unless `thorough`, the first packing will do."""
 
     def __init__(self, problem: Problem, thorough: bool = True) -> None:
-        self.problem, self.thorough = problem, thorough
-        pairs = zip(problem.tables, problem.pins, strict=True)
-        staged = sum(table.rows for table, pin in pairs if pin.placements == ("uvm",))
-        # Options are priced before it is known how much will be in host memory: take the most.
-        hosted = sum(max(shards.host.sum() for shards in menu) for menu in problem.menu)
-        self.footprint = hosted / problem.hardware.ranks
+        self.problem = problem
+        self._thorough = thorough
+        uvm_rows = sum(
+            table.rows
+            for table, constraint in zip(problem.tables, problem.constraints, strict=True)
+            if constraint.placements == ("uvm",)
+        )
+        # Options are priced before it is known how much will be in host memory, so assume the most.
+        ranks = problem.hardware.ranks
+        self._host_load = HostLoad(problem.most_host_bytes() / ranks, uvm_rows / ranks)
         self.options = [
-            [
-                option(shards, pin, self.footprint, staged / problem.hardware.ranks)
-                for shards in menu
-            ]
-            for menu, pin in zip(problem.menu, problem.pins, strict=True)
+            [price_option(shards, constraint, self._host_load) for shards in each]
+            for each, constraint in zip(problem.alternatives, problem.constraints, strict=True)
         ]
-        self.slot_sizes: dict[object, set[int]] = defaultdict(set)
-        for shards in itertools.chain.from_iterable(problem.menu):
+        self._slot_sizes: dict[ModuleKey, set[int]] = defaultdict(set)
+        for shards in itertools.chain.from_iterable(problem.alternatives):
             if shards.on_host:
-                self.slot_sizes[shards.module].add(shards.slot_bytes)
+                self._slot_sizes[shards.module].add(shards.slot_bytes)
 
     def best(self, budgets: Hardware) -> Solution | None:
         """The fastest plan found, or None if none fits."""
-        start = self._exact(budgets, quick=False)
-        exact = self._sized(budgets, start) if start else None
-        packed = (self._sized(budgets, start) for start in self._packings(budgets))
-        plans = [exact] if exact else [plan for plan in packed if plan]
-        if not plans:
+        solution = self._exact_solution(budgets) or self._packed_solution(budgets)
+        if solution is None:
             return None
-        plan = min(plans, key=lambda plan: plan.step_ms)
-        if not exact and self.thorough and len(self.options) * budgets.ranks <= MAX_IMPROVED:
-            plan = self._improved(budgets, plan)
-        return self._staged(budgets, self._promoted(budgets, plan))
+        solution = self._move_to_hbm(budgets, solution)
+        return self._replace_idle_caches(budgets, solution)
 
     def fits(self, budgets: Hardware) -> bool:
-        exact = self._exact(budgets, quick=True)
-        starts = itertools.chain([exact] if exact else [], self._packings(budgets))
-        return any(solve(self.problem, budgets, start, quick=True) for start in starts)
+        """Whether any plan is found, which is quicker to say than which is best."""
+        exact = self._choose_exactly(budgets, any_fit=True)
+        layouts = itertools.chain([exact] if exact else [], self._packings(budgets))
+        return any(choose(self.problem, budgets, each, any_fit=True) for each in layouts)
 
-    def _sites(self, table: int, budgets: Hardware, most: int | None = None) -> Iterator[Candidate]:
-        pinned = self.problem.pins[table].ranks
-        for choice in self.options[table]:
-            sites = [pinned] if pinned else choice.shards.layout.sites(budgets)
-            yield from (Candidate(table, choice, ranks) for ranks in itertools.islice(sites, most))
+    # The candidates.
 
-    def _widths(self, sites: Iterable[Candidate]) -> Iterator[Candidate]:
-        """Each site, once for every size of slot that its cache may come to have."""
-        for site in sites:
-            shards = site.option.shards
-            for size in sorted(self.slot_sizes[shards.module]) if shards.on_host else [0]:
-                if size >= shards.slot_bytes * shards.on_host:
-                    yield replace(site, slot_bytes=size)
+    def _candidates(
+        self, table: int, budgets: Hardware, most_per_option: int | None = None
+    ) -> Iterator[Candidate]:
+        """Each of the table's options, on each set of ranks that can hold it."""
+        pinned_ranks = self.problem.constraints[table].ranks
+        for option in self.options[table]:
+            layout = option.shards.layout
+            possible = [pinned_ranks] if pinned_ranks else layout.possible_ranks(budgets)
+            for ranks in itertools.islice(possible, most_per_option):
+                yield Candidate(table, option, ranks)
 
-    def _exact(self, budgets: Hardware, quick: bool) -> list[Candidate] | None:
+    def _at_each_slot_size(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Each candidate, once for every size of slot that its cache may come to have."""
+        for candidate in candidates:
+            shards = candidate.option.shards
+            if not shards.on_host:
+                yield replace(candidate, slot_bytes=0)
+                continue
+            for slot_bytes in sorted(self._slot_sizes[shards.module]):
+                if slot_bytes >= shards.slot_bytes:
+                    yield replace(candidate, slot_bytes=slot_bytes)
+
+    def _size_caches(self, budgets: Hardware, candidates: list[Candidate]) -> Solution | None:
+        """Give the spare HBM to the caches where it saves most. None if the tables do not fit."""
+        picks = choose(self.problem, budgets, candidates)
+        if not picks:
+            return None
+        picks.sort(key=lambda pick: pick.candidate.table)
+        choices = [_choice(pick) for pick in picks]
+        return Solution(_candidates_of(picks), choices, estimate(self.problem, choices))
+
+    # Small problems.
+
+    def _exact_solution(self, budgets: Hardware) -> Solution | None:
+        candidates = self._choose_exactly(budgets, any_fit=False)
+        return self._size_caches(budgets, candidates) if candidates else None
+
+    def _choose_exactly(self, budgets: Hardware, any_fit: bool) -> list[Candidate] | None:
         """The best of all candidates; None if they are too many, or if none fits."""
         tables = len(self.options)
-        every = itertools.chain.from_iterable(self._sites(t, budgets) for t in range(tables))
-        sites = list(itertools.islice(every, tables + EXACT_CANDIDATES + 1))
-        if len(sites) == tables:
-            return sites
-        candidates = list(self._widths(sites))
-        if len(candidates) > EXACT_CANDIDATES:
+        every = (each for table in range(tables) for each in self._candidates(table, budgets))
+        # There may be astronomically many, so only enough are listed to tell if they are too many.
+        candidates = list(itertools.islice(every, tables + _MAX_EXACT_CANDIDATES + 1))
+        if len(candidates) == tables:
+            return candidates
+        candidates = list(self._at_each_slot_size(candidates))
+        if len(candidates) > _MAX_EXACT_CANDIDATES:
             return None
-        solved = solve(self.problem, budgets, candidates, quick)
-        return [candidate for candidate, _ in solved] if solved else None
+        picks = choose(self.problem, budgets, candidates, any_fit)
+        return _candidates_of(picks) if picks else None
+
+    # Large problems.
+
+    def _packed_solution(self, budgets: Hardware) -> Solution | None:
+        sized = (self._size_caches(budgets, packing) for packing in self._packings(budgets))
+        solution = min(filter(None, sized), key=attrgetter("step_ms"), default=None)
+        if solution and self._thorough and len(self.options) * budgets.ranks <= _MAX_IMPROVED_SIZE:
+            return self._improve(budgets, solution)
+        return solution
 
     @cached_property
     def _packer(self) -> Packer:
-        widest = {module: max(sizes) for module, sizes in self.slot_sizes.items()}
+        widest = {module: max(sizes) for module, sizes in self._slot_sizes.items()}
         return Packer(self.problem, self.options, widest)
 
     def _packings(self, budgets: Hardware) -> Iterator[list[Candidate]]:
-        found = 0
-        for fill, grain in PACKINGS:
-            spent = found * len(self.options) >= PACKED_TABLES
-            if found and (spent or not fill or not self.thorough):
+        packed_tables = 0
+        for goal in (*_PACKING_GOALS, *_LAST_RESORT_GOALS):
+            worth_another = (
+                self._thorough and goal in _PACKING_GOALS and packed_tables < _MAX_PACKED_TABLES
+            )
+            if packed_tables and not worth_another:
                 return
-            if packed := self._packer.pack(budgets, fill, grain):
-                found += 1
-                yield packed
+            if packing := self._packer.pack(budgets, goal):
+                packed_tables += len(packing)
+                yield packing
 
-    def _improved(self, budgets: Hardware, plan: Solution) -> Solution:
+    def _improve(self, budgets: Hardware, solution: Solution) -> Solution:
         """Let the integer program place a few tables afresh at a time, the costliest first."""
 
-        def weight(table: int) -> float:
-            shards = plan.choices[table].shards
-            size = (shards.hbm + shards.host).sum() / budgets.hbm
-            return size + shards.lookup_ms.sum() / plan.step_ms
+        def share_of_a_rank(table: int) -> float:
+            shards = solution.choices[table].shards
+            memory_share = (shards.hbm_bytes + shards.host_bytes).sum() / budgets.hbm
+            return memory_share + shards.lookup_ms.sum() / solution.step_ms
 
-        waiting = sorted(range(len(self.options)), key=weight)
-        for _ in range(ROUNDS):
-            free: list[Candidate] = []
-            while waiting and len(free) < FREE_CANDIDATES:
-                free += self._widths(self._sites(waiting.pop(), budgets, budgets.ranks))
-            candidates = list(dict.fromkeys([*self._widths(plan.start), *free]))
-            solved = free and solve(self.problem, budgets, candidates)
-            if solved and (other := self._sized(budgets, [c for c, _ in solved])):
-                plan = min(plan, other, key=lambda plan: plan.step_ms)
-        return plan
+        waiting = sorted(range(len(self.options)), key=share_of_a_rank)
+        for _ in range(_IMPROVEMENT_ROUNDS):
+            new: list[Candidate] = []
+            while waiting and len(new) < _NEW_CANDIDATES_PER_ROUND:
+                fresh = self._candidates(waiting.pop(), budgets, most_per_option=budgets.ranks)
+                new += self._at_each_slot_size(fresh)
+            if not new:
+                break
+            current = self._at_each_slot_size(solution.candidates)
+            picks = choose(self.problem, budgets, list(dict.fromkeys([*current, *new])))
+            other = self._size_caches(budgets, _candidates_of(picks)) if picks else None
+            if other and other.step_ms < solution.step_ms:
+                solution = other
+        return solution
 
-    def _sized(self, budgets: Hardware, start: list[Candidate]) -> Solution | None:
-        """Give the spare HBM to the caches where it saves most."""
-        solved = solve(self.problem, budgets, start)
-        if not solved:
-            return None
-        solved.sort(key=lambda pair: pair[0].table)
-        choices = [_choice(candidate, fraction) for candidate, fraction in solved]
-        return Solution([c for c, _ in solved], choices, *self.problem.estimate(choices))
+    # Simpler placements that cost no time.
 
-    def _promoted(self, budgets: Hardware, plan: Solution) -> Solution:
+    def _move_to_hbm(self, budgets: Hardware, solution: Solution) -> Solution:
         """Move into HBM the host tables that fit in their cache's memory and what is spare."""
-        spare = np.array([budgets.hbm - rank.hbm_bytes for rank in plan.ranks], float)
-        start = list(plan.start)
-        for candidate in sorted(plan.start, key=lambda c: c.option.shards.host[0]):
-            shards, fraction = candidate.option.shards, plan.choices[candidate.table].cache_fraction
-            for other in self.options[candidate.table] if shards.on_host else ():
-                if other.placement == "hbm" and other.shards.layout == shards.layout:
-                    held = shards.hbm + (fraction or 0) * shards.rows * shards.slot_bytes
-                    more = np.bincount(candidate.ranks, other.shards.hbm - held, len(spare))
-                    if (more <= spare).all():
-                        spare -= more
-                        start[candidate.table] = replace(candidate, option=other)
-        return self._unless_slower(budgets, plan, start)
+        spare = np.array([budgets.hbm - rank.hbm_bytes for rank in solution.estimate.ranks], float)
+        candidates = list(solution.candidates)
+        on_host = [candidate for candidate in candidates if candidate.option.shards.on_host]
+        for candidate in sorted(on_host, key=lambda each: each.option.shards.host_bytes[0]):
+            in_hbm = self._same_layout_in_hbm(candidate)
+            if in_hbm is None:
+                continue
+            choice = solution.choices[candidate.table]
+            taken_now = choice.shards.hbm_bytes + choice.own_slot_bytes
+            extra = np.bincount(candidate.ranks, in_hbm.shards.hbm_bytes - taken_now, len(spare))
+            if (extra <= spare).all():
+                spare -= extra
+                candidates[candidate.table] = replace(candidate, option=in_hbm)
+        return self._unless_slower(budgets, solution, candidates)
 
-    def _staged(self, budgets: Hardware, plan: Solution) -> Solution:
+    def _same_layout_in_hbm(self, candidate: Candidate) -> Option | None:
+        for option in self.options[candidate.table]:
+            if option.placement == "hbm" and option.shards.layout == candidate.option.shards.layout:
+                return option
+        return None
+
+    def _replace_idle_caches(self, budgets: Hardware, solution: Solution) -> Solution:
         """Make `uvm` of the tables whose caches are hardly larger than staging, and seldom hit."""
-        start = list(plan.start)
-        for table, (choice, pin) in enumerate(zip(plan.choices, self.problem.pins, strict=True)):
-            shards = choice.shards
-            if (
-                choice.cache_fraction
-                and "uvm" in pin.placements
-                and choice.cache_fraction * shards.rows[0] <= 1.5 * staging_slots(shards.rows)[0]
-                and plan.misses[table] > (1 - SELDOM_REUSED) * shards.demand.distinct
-            ):
-                uvm = option(shards, Constraint(placement="uvm"), self.footprint)
-                start[table] = replace(start[table], option=uvm)
-        return self._unless_slower(budgets, plan, start)
+        candidates = list(solution.candidates)
+        for table, choice in enumerate(solution.choices):
+            if not choice.cache_fraction or "uvm" not in self.problem.constraints[table].placements:
+                continue
+            shards, full_shard = choice.shards, choice.shards.rows[0]
+            slots = choice.cache_fraction * full_shard
+            is_small = slots <= _NEARLY_STAGING * staging_slots(full_shard)
+            misses = solution.estimate.table_misses[table]
+            seldom_hits = misses > (1 - _LOW_HIT_RATE) * shards.traffic.distinct_rows
+            if is_small and seldom_hits:
+                uvm = price_uvm_option(shards, self._host_load._replace(uvm_rows=0))
+                candidates[table] = replace(candidates[table], option=uvm)
+        return self._unless_slower(budgets, solution, candidates)
 
-    def _unless_slower(self, budgets: Hardware, plan: Solution, start: list[Candidate]) -> Solution:
-        other = self._sized(budgets, start) if start != plan.start else None
-        return other if other and other.step_ms <= 1.003 * plan.step_ms else plan
+    def _unless_slower(
+        self, budgets: Hardware, solution: Solution, candidates: list[Candidate]
+    ) -> Solution:
+        """The solution of `candidates` if it is as fast as `solution`, and otherwise that."""
+        if candidates == solution.candidates:
+            return solution
+        other = self._size_caches(budgets, candidates)
+        if other and other.step_ms <= _TOLERATED_SLOWDOWN * solution.step_ms:
+            return other
+        return solution
 
 
-def _choice(candidate: Candidate, fraction: float) -> Choice:
-    chosen: Option = candidate.option
-    if chosen.placement != "cached":
-        return Choice(chosen.shards, candidate.ranks, chosen.placement)
-    if len(chosen.fractions) > 1:  # whole slots, then four digits, both rounded down
-        block = chosen.shards.rows[0]
-        fraction = max(1, math.floor(fraction * block + 1e-6)) / block
-        digits = 3 - math.floor(math.log10(fraction))
-        fraction = math.floor(fraction * 10**digits) / 10**digits
+def _candidates_of(picks: list[Pick]) -> list[Candidate]:
+    return [pick.candidate for pick in picks]
+
+
+def _choice(pick: Pick) -> Choice:
+    option, ranks = pick.candidate.option, pick.candidate.ranks
+    if option.placement != "cached":
+        return Choice(option.shards, ranks, option.placement)
+    if len(option.cache_fractions) == 1:
+        fraction = option.cache_fractions.item()
     else:
-        fraction = chosen.fractions[0]
-    return Choice(chosen.shards, candidate.ranks, "cached", float(fraction))
+        fraction = _readable_fraction(pick.cache_fraction, option.shards.rows[0])
+    return Choice(option.shards, ranks, "cached", fraction)
+
+
+def _readable_fraction(fraction: float, rows: float) -> float:
+    """`fraction` rounded down to whole slots, then to a few digits, so that it still fits."""
+    slots = max(1, math.floor(fraction * rows + 1e-6))
+    fraction = slots / rows
+    decimals = _FRACTION_DIGITS - 1 - math.floor(math.log10(fraction))
+    return math.floor(fraction * 10**decimals) / 10**decimals

@@ -1,34 +1,36 @@
-"""Plans a TorchRec model, as `EmbeddingShardingPlanner` does."""
+"""`ShardingPlanner`, which takes the place of TorchRec's `EmbeddingShardingPlanner`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed._shard.sharding_spec import EnumerableShardingSpec, ShardMetadata
-from torchrec.distributed import planner as stock
 from torchrec.distributed import types
+from torchrec.distributed.comm import get_local_size
+from torchrec.distributed.planner import ParameterConstraints
 
-from planners.collective import on_first_rank
 from planners.hardware import Hardware
-from planners.model.layouts import Layout
 from planners.model.profile import Profile
-from planners.plan import Plan, TablePlan
+from planners.plan import Plan
 from planners.search.planning import make_plan
-from planners.spec import TableSpec, Training, check_names
-from planners.torchrec.tables import (
-    KERNELS,
-    Found,
-    configs_of,
-    constraint_of,
-    find_tables,
-    states_of,
-)
+from planners.spec import ON_WHOLE_HOSTS, Training, validated
+from planners.torchrec.constraints import asks_for_lru, constraint_of, stated_ids_per_bag
+from planners.torchrec.conversion import parameter_sharding
+from planners.torchrec.tables import ModelTable, find_tables
+from sharded_tbe._util.checks import check_names
+from sharded_tbe._util.ranks import on_first_rank
+from sharded_tbe.errors import InvalidValueError
 
+# These fields of `ParameterConstraints` do not affect the plan, and go into it as they are.
 _PASSED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
-_DENSE_COPIES = 6  # of each dense parameter: itself, gradient, DDP bucket, optimizer state, spare
+# A dense parameter also has a gradient, a place in DDP's bucket and up to two optimizer states.
+# One more copy is left for activations.
+_DENSE_COPIES = 6
+# The stock planner keeps the rest of a `Topology`'s memory in reserve too.
+_TOPOLOGY_SHARE = 0.85
+_COMPLAINT = "ShardingPlanner"
 
 
 class ShardingPlanner:
@@ -52,16 +54,20 @@ class ShardingPlanner:
         accumulate: int = 1,
         dense_bytes: int | None = None,
     ) -> None:
-        self._topology, self._profile, self._dense_bytes = topology, profile, dense_bytes
-        self._constraints, self._skew = dict(constraints or {}), dict(skew or {})
-        self._training = Training(batch_size=batch_size, prefetch=prefetch, accumulate=accumulate)
+        self._topology = topology
+        self._constraints = dict(constraints or {})
+        self._profile = profile
+        self._skew = dict(skew or {})
+        self._dense_bytes = dense_bytes
+        training = {"batch_size": batch_size, "prefetch": prefetch, "accumulate": accumulate}
+        self._training = validated(Training, training, _COMPLAINT)
         self.last_plan: Plan | None = None
 
     def plan(self, module: nn.Module, sharders: Sequence[Any] | None = None) -> Any:
         """Plan on this process alone."""
-        found = find_tables(module, sharders)
-        self.last_plan = self._make(module, found, None)
-        return self._convert(self.last_plan, found)
+        tables = find_tables(module, sharders)
+        self.last_plan = self._make_plan(module, tables, None)
+        return self._sharding_plan(self.last_plan, tables)
 
     def collective_plan(
         self,
@@ -70,154 +76,84 @@ class ShardingPlanner:
         pg: dist.ProcessGroup | None = None,
     ) -> Any:
         """Plan on the group's first rank. All ranks get that plan, or raise its error."""
-        found = find_tables(module, sharders)
-        self.last_plan = on_first_rank(lambda: self._make(module, found, pg), pg)
-        return self._convert(self.last_plan, found)
+        tables = find_tables(module, sharders)
+        self.last_plan = on_first_rank(lambda: self._make_plan(module, tables, pg), pg)
+        return self._sharding_plan(self.last_plan, tables)
 
-    def _make(self, module: nn.Module, found: dict[str, Found], pg: Any) -> Plan:
-        known = {*found, *(table.name for table in found.values())}
-        check_names("a constraint", self._constraints, known)
-        check_names("skew", self._skew, known)
-        hardware = _hardware(self._topology, pg)
-        specs, pins, policies = [], {}, set()
-        for key, table in found.items():
-            given = _entry(self._constraints, key, table)
-            factors = getattr(given, "pooling_factors", [1.0])
-            rows, dim = table.weight.shape
-            row_states, element_states = states_of(table)
-            data_type = getattr(getattr(table.config, "data_type", None), "name", "FP32")
-            pooling = getattr(table.config, "pooling", "")
-            specs.append(
-                TableSpec(
-                    name=key,
-                    rows=rows,
-                    dim=dim,
-                    features=len(getattr(table.config, "feature_names", ())) or 1,
-                    ids_per_bag=None if factors == [1.0] else sum(factors) / len(factors),
-                    skew=_entry(self._skew, key, table),
-                    pooled=table.pooled,
-                    weight_bytes=4 if data_type == "FP32" else 2,
-                    row_states=row_states,
-                    element_states=element_states,
-                    frozen=not table.weight.requires_grad,
-                    group=repr((table.path, pooling, data_type, table.fused_params)),
+    def _make_plan(
+        self, model: nn.Module, tables: dict[str, ModelTable], group: dist.ProcessGroup | None
+    ) -> Plan:
+        known = dict.fromkeys([*tables, *(table.name for table in tables.values())])
+        check_names("a constraint", self._constraints, known, "table")
+        check_names("skew", self._skew, known, "table")
+        hardware = _hardware(self._topology, group)
+        # Under srun we can tell the ranks of a host, where TorchRec only assumes that they are 8.
+        hosts_differ = self._topology is None and hardware.local != get_local_size(hardware.ranks)
+        avoided = ON_WHOLE_HOSTS if hosts_differ else ()
+
+        specs, constraints = [], {}
+        for key, table in tables.items():
+            given = table.entry_in(self._constraints, key)
+            skew = table.entry_in(self._skew, key)
+            constraints[key] = constraint_of(table, given, hardware.device, avoided)
+            specs.append(table.spec(key, stated_ids_per_bag(given), skew))
+        training = self._training_of(model, tables)
+        plan = make_plan(specs, hardware, training, profile=self._profile, constraints=constraints)
+
+        for key, planned in plan.tables.items():
+            if planned.sharding in avoided:
+                raise InvalidValueError(
+                    f"table {key!r}: {planned.sharding} needs TorchRec to know that a host has "
+                    f"{hardware.local} ranks: set LOCAL_WORLD_SIZE={hardware.local} on every rank"
                 )
-            )
-            pins[key] = constraint_of(table, given, hardware.device)
-            algorithm = getattr(getattr(given, "cache_params", None), "algorithm", None)
-            policies.add(
-                getattr(algorithm or table.fused_params.get("cache_algorithm"), "name", None)
-            )
-        sharded = {id(table.weight) for table in found.values()}
-        dense = sum(p.nbytes for p in module.parameters() if id(p) not in sharded) * _DENSE_COPIES
-        changes = {
-            "dense_bytes": dense if self._dense_bytes is None else self._dense_bytes,
-            "cache_policy": "lru" if "LRU" in policies else "lfu",
-        }
-        training = Training.model_validate(dict(self._training) | changes)
-        return make_plan(specs, hardware, training, profile=self._profile, constraints=pins)
+        return plan
 
-    def _convert(self, plan: Plan, found: dict[str, Found]) -> Any:
-        modules: dict[str, Any] = {}
-        for key, table in found.items():
-            sharding = _sharding(plan.tables[key], plan.hardware, plan.hardware.device)
-            given = _entry(self._constraints, key, table)
-            if isinstance(given, stock.ParameterConstraints):
-                sharding = replace(sharding, **{name: getattr(given, name) for name in _PASSED_ON})
-                if given.cache_params and sharding.cache_params:
-                    fraction = sharding.cache_params.load_factor
-                    sharding.cache_params = replace(given.cache_params, load_factor=fraction)
-            modules.setdefault(table.path, types.EmbeddingModuleShardingPlan())[table.name] = (
-                sharding
-            )
-        return types.ShardingPlan(modules)
+    def _training_of(self, model: nn.Module, tables: dict[str, ModelTable]) -> Training:
+        """The planner's own settings, with those that follow from the model."""
+        dense_bytes = self._dense_bytes
+        if dense_bytes is None:
+            sharded = {id(table.weight) for table in tables.values()}
+            dense = (each for each in model.parameters() if id(each) not in sharded)
+            dense_bytes = _DENSE_COPIES * sum(parameter.nbytes for parameter in dense)
+        lru = any(
+            asks_for_lru(table, table.entry_in(self._constraints, key))
+            for key, table in tables.items()
+        )
+        changes = {"dense_bytes": dense_bytes, "cache_policy": "lru" if lru else "lfu"}
+        return validated(Training, dict(self._training) | changes, _COMPLAINT)
+
+    def _sharding_plan(self, plan: Plan, tables: dict[str, ModelTable]) -> Any:
+        by_path: dict[str, Any] = defaultdict(types.EmbeddingModuleShardingPlan)
+        for key, table in tables.items():
+            sharding = parameter_sharding(plan.tables[key], plan.hardware, plan.hardware.device)
+            given = table.entry_in(self._constraints, key)
+            if isinstance(given, ParameterConstraints):
+                sharding = _with_settings_of(given, sharding)
+            by_path[table.path][table.name] = sharding
+        return types.ShardingPlan(dict(by_path))
 
 
-def to_sharding_plan(
-    plan: Plan, modules: Mapping[str, nn.Module], device_type: str, *, hbm_only: bool = False
-) -> Any:
-    """`plan` as a `ShardingPlan` for `modules`, the embedding collections by their path.
-
-    `hbm_only` keeps the shardings and drops the placements, for stock sharders on CPU.
-    """
-    result = {}
-    for path, module in modules.items():
-        result[path] = types.EmbeddingModuleShardingPlan()
-        for name in configs_of(module):
-            key = f"{path}.{name}" if f"{path}.{name}" in plan.tables else name
-            if key not in plan.tables:
-                raise ValueError(f"the plan has no table {name!r}")
-            table = plan.tables[key]
-            if hbm_only:
-                table = replace(table, placement="hbm", cache_fraction=None)
-            result[path][name] = _sharding(table, plan.hardware, device_type)
-    return types.ShardingPlan(result)
+def _with_settings_of(given: Any, sharding: Any) -> Any:
+    """`sharding`, with what the table's `ParameterConstraints` say beyond where it goes."""
+    settings = {name: getattr(given, name) for name in _PASSED_ON}
+    if given.cache_params and sharding.cache_params:
+        fraction = sharding.cache_params.load_factor
+        settings["cache_params"] = replace(given.cache_params, load_factor=fraction)
+    return replace(sharding, **settings)
 
 
-def profile_features(module: nn.Module, batches: Iterable[Any]) -> Profile:
-    """Profile the tables of `module` over `KeyedJaggedTensor`s; those with no key are left out."""
-    found = find_tables(module, None)
-
-    def by_table(features: Any) -> tuple[int, dict[str, torch.Tensor]]:
-        ids = {name: jagged.values().cpu() for name, jagged in features.to_dict().items()}
-        parts = {
-            key: [ids[f] for f in t.config.feature_names if f in ids] for key, t in found.items()
-        }
-        keyed.update(key for key, values in parts.items() if values)
-        return features.stride(), {
-            key: torch.cat(values) for key, values in parts.items() if values
-        }
-
-    keyed: set[str] = set()
-    rows = {key: len(table.weight) for key, table in found.items()}
-    profile = Profile.from_batches(rows, map(by_table, batches))
-    if not keyed:
-        raise ValueError("no key of the sample is a feature of the model's tables")
-    return profile.model_copy(
-        update={"tables": {k: t for k, t in profile.tables.items() if k in keyed}}
-    )
-
-
-def _entry(entries: Mapping[str, Any], key: str, table: Found) -> Any:
-    return entries.get(key, entries.get(table.name))
-
-
-def _hardware(topology: Any, pg: Any) -> Hardware:
+def _hardware(topology: Any, group: dist.ProcessGroup | None) -> Hardware:
     if topology is None:
-        return Hardware.detect(ranks=dist.get_world_size(pg) if dist.is_initialized() else 1)
+        return Hardware.detect(ranks=dist.get_world_size(group) if dist.is_initialized() else 1)
     if isinstance(topology, Hardware):
         return topology
-    storage = [device.storage for device in topology.devices]
-    hbm, ddr = min(s.hbm for s in storage), min(s.ddr for s in storage)
+    hbm = min(device.storage.hbm for device in topology.devices)
+    ram_per_rank = min(device.storage.ddr for device in topology.devices)
     cuda = topology.compute_device == "cuda"
     return Hardware.detect(
         device=topology.compute_device,
         ranks=topology.world_size,
         ranks_per_host=topology.local_world_size,
-        hbm=int(0.85 * (hbm if cuda else ddr)),
-        host=ddr * topology.local_world_size if cuda else None,
-    )
-
-
-def _sharding(table: TablePlan, hardware: Hardware, device_type: str) -> Any:
-    if table.sharding == "data_parallel":
-        return types.ParameterSharding(table.sharding, "dense", list(table.ranks))
-    layout = Layout(table.sharding, len(table.ranks) // table.column_shards, table.column_shards)
-    rows, width = (
-        layout.rows(table.table.rows).astype(int).tolist(),
-        table.table.dim // layout.columns,
-    )
-    shards = []
-    for i, rank in enumerate(table.ranks):
-        column, part = divmod(i, layout.span)
-        device = f"cuda:{rank % hardware.local}" if device_type == "cuda" else device_type
-        offsets = [min(part * rows[0], table.table.rows), column * width]
-        shards.append(ShardMetadata(offsets, [rows[i], width], f"rank:{rank}/{device}"))
-    fraction = table.cache_fraction
-    return types.ParameterSharding(
-        table.sharding,
-        KERNELS[table.placement],
-        list(table.ranks),
-        EnumerableShardingSpec(shards),
-        cache_params=types.CacheParams(load_factor=fraction) if fraction else None,
+        hbm=int(_TOPOLOGY_SHARE * (hbm if cuda else ram_per_rank)),
+        host=ram_per_rank * topology.local_world_size if cuda else None,
     )

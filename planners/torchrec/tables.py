@@ -1,90 +1,120 @@
-"""Reads a TorchRec model's tables, with their optimizers and constraints."""
+"""Finds a TorchRec model's tables, and describes each to the planner."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.utils import optimizer_type_to_emb_opt_type
 from torchrec.modules.embedding_modules import EmbeddingBagCollection, EmbeddingCollection
 from torchrec.modules.embedding_tower import EmbeddingTower, EmbeddingTowerCollection
 
-from planners.spec import SHARDINGS, Constraint, Placement
+from planners.spec import TableSpec, validated
+from sharded_tbe import optim
+from sharded_tbe.distributed.introspection import fused_params_of
+from sharded_tbe.errors import InvalidValueError
 
-KERNELS: dict[Placement, str] = {"hbm": "fused", "uvm": "fused_uvm", "cached": "fused_uvm_caching"}
-_PLACEMENTS = {kernel: placement for placement, kernel in KERNELS.items()} | {"dense": "hbm"}
-# States of each of FBGEMM's optimizers: (one a row, one a weight).
-_STATES = {
-    "SGD": (0, 0),
-    "EXACT_SGD": (0, 0),
-    "EXACT_ADAGRAD": (0, 1),
-    "ROWWISE_ADAGRAD": (1, 0),
-    "EXACT_ROWWISE_ADAGRAD": (1, 0),
-    "ADAM": (0, 2),
-    "LAMB": (0, 2),
-    "PARTIAL_ROWWISE_ADAM": (1, 1),
-    "PARTIAL_ROWWISE_LAMB": (1, 1),
-    "LARS_SGD": (0, 1),
-}
-_NOT_HONOURED = (
-    "num_poolings",
-    "batch_sizes",
-    "device_group",
-    "key_value_params",
-    "use_virtual_table",
-)
+T = TypeVar("T")
 
 
-@dataclass
-class Found:
-    """A table of the model."""
+@dataclass(frozen=True)
+class ModelTable:
+    """A table of a model that is yet to be sharded."""
 
-    path: str
+    path: str  # The path of the module that holds it.
     name: str
     weight: nn.Parameter
-    config: Any
+    config: Any  # TorchRec's config of the table. A plain `nn.Embedding` has None.
     pooled: bool
     sharder: Any
+    fused_params: dict[str, Any]
 
-    @cached_property
-    def fused_params(self) -> dict[str, Any]:
-        """The table's `fused_params`, with what `apply_optimizer_in_backward` adds to them."""
-        sharder = self.sharder
-        sharder = getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
-        params = dict(getattr(sharder, "fused_params", None) or {})
-        for optimizer in getattr(self.weight, "_optimizer_classes", ())[:1]:
-            params |= self.weight._optimizer_kwargs[0]  # type: ignore[attr-defined]
-            params["optimizer"] = optimizer_type_to_emb_opt_type(optimizer)
-        return params
+    @property
+    def full_name(self) -> str:
+        return f"{self.path}.{self.name}"
+
+    @property
+    def feature_names(self) -> Sequence[str]:
+        return getattr(self.config, "feature_names", ())
+
+    def entry_in(self, by_table: Mapping[str, T], key: str) -> T | None:
+        """The entry under the table's `key` in the plan, or else the one under its name."""
+        return by_table.get(key, by_table.get(self.name))
+
+    def spec(self, key: str, ids_per_bag: float | None, skew: float | None) -> TableSpec:
+        """The table as the planner sees it, under the name `key`."""
+        rows, dim = self.weight.shape
+        states = list(self._optimizer().state.values())
+        data_type = enum_name(getattr(self.config, "data_type", "FP32"))
+        pooling = getattr(self.config, "pooling", "")
+        fields = {
+            "name": key,
+            "rows": rows,
+            "dim": dim,
+            "features": len(self.feature_names) or 1,
+            "ids_per_bag": ids_per_bag,
+            "skew": skew,
+            "pooled": self.pooled,
+            "weight_bytes": 4 if data_type == "FP32" else 2,
+            "row_states": states.count("row"),
+            "element_states": states.count("element"),
+            "frozen": not self.weight.requires_grad,
+            # TorchRec puts tables in one module only if they agree on all of these.
+            "group": repr((self.path, pooling, data_type, self.fused_params)),
+        }
+        return validated(TableSpec, fields, f"table {key!r}")
+
+    def _optimizer(self) -> optim.Optimizer | type[optim.Optimizer]:
+        """Our optimizer that keeps the same state as the table's."""
+        chosen = self.fused_params.get("optimizer", "EXACT_SGD")
+        if isinstance(chosen, optim.Optimizer):
+            return chosen
+        kind = optim.BY_FBGEMM_NAME.get(enum_name(chosen))
+        if kind is None:
+            raise InvalidValueError(
+                f"table {self.name!r}: the size of optimizer {enum_name(chosen)}'s state is unknown"
+            )
+        counts_uses = enum_name(self.fused_params.get("weight_decay_mode")) == "COUNTER"
+        return optim.CounterRowwiseAdagrad if kind is optim.RowwiseAdagrad and counts_uses else kind
 
 
-def find_tables(module: nn.Module, sharders: Sequence[Any] | None) -> dict[str, Found]:
+def enum_name(member: object) -> str:
+    """The name of a member of one of FBGEMM's or TorchRec's enums, which may be given as text."""
+    return str(getattr(member, "name", member))
+
+
+def find_tables(model: nn.Module, sharders: Sequence[Any] | None) -> dict[str, ModelTable]:
     """The model's tables by name, or by `path.name` where several have one name."""
     by_type = {sharder.module_type: sharder for sharder in sharders or get_default_sharders()}
-
-    def walk(path: str, child: nn.Module) -> Iterator[Found]:
-        if type(child) not in by_type:
-            for name, inner in child.named_children():
-                yield from walk(f"{path}.{name}" if path else name, inner)
-            return
-        if isinstance(child, EmbeddingTower | EmbeddingTowerCollection):
-            raise ValueError(f"module {path!r}: embedding towers cannot be planned")
-        sharder, configs = by_type[type(child)], configs_of(child)
-        pooled = not any(isinstance(m, EmbeddingCollection | nn.Embedding) for m in child.modules())
-        for name, weight in sharder.shardable_parameters(child).items():
-            yield Found(path, name, weight, configs.get(name), pooled, sharder)
-
-    tables = list(walk("", module))
+    tables = list(_tables_under("", model, by_type))
     if not tables:
-        raise ValueError("the model has no module that these sharders shard")
+        raise InvalidValueError("the model has no module that these sharders shard")
     uses = Counter(table.name for table in tables)
-    return {t.name if uses[t.name] == 1 else f"{t.path}.{t.name}": t for t in tables}
+    return {table.name if uses[table.name] == 1 else table.full_name: table for table in tables}
 
 
-def configs_of(module: nn.Module) -> dict[str, Any]:
+def _tables_under(
+    path: str, module: nn.Module, sharders: Mapping[type, Any]
+) -> Iterator[ModelTable]:
+    sharder = sharders.get(type(module))
+    if sharder is None:
+        for name, child in module.named_children():
+            yield from _tables_under(f"{path}.{name}" if path else name, child, sharders)
+        return
+    if isinstance(module, EmbeddingTower | EmbeddingTowerCollection):
+        raise InvalidValueError(f"module {path!r}: embedding towers cannot be planned")
+    configs = table_configs(module)
+    pooled = not any(
+        isinstance(each, EmbeddingCollection | nn.Embedding) for each in module.modules()
+    )
+    for name, weight in sharder.shardable_parameters(module).items():
+        fused_params = fused_params_of(weight, sharder)
+        yield ModelTable(path, name, weight, configs.get(name), pooled, sharder, fused_params)
+
+
+def table_configs(module: nn.Module) -> dict[str, Any]:
+    """TorchRec's config of each table in `module`, by name."""
     configs = []
     for child in module.modules():
         if isinstance(child, EmbeddingBagCollection):
@@ -92,56 +122,3 @@ def configs_of(module: nn.Module) -> dict[str, Any]:
         elif isinstance(child, EmbeddingCollection):
             configs += child.embedding_configs()
     return {config.name: config for config in configs}
-
-
-def states_of(table: Found) -> tuple[int, int]:
-    params = table.fused_params
-    optimizer = params.get("optimizer", "EXACT_SGD")
-    if hasattr(optimizer, "state"):  # one of sharded_tbe.optim
-        kinds = list(optimizer.state.values())
-        return kinds.count("row"), kinds.count("element")
-    name = getattr(optimizer, "name", optimizer)
-    if name not in _STATES:
-        raise ValueError(f"table {table.name!r}: the size of optimizer {name}'s state is unknown")
-    counter = getattr(params.get("weight_decay_mode"), "name", None) == "COUNTER"
-    return (3, 0) if counter else _STATES[name]
-
-
-def constraint_of(table: Found, given: Any, device: str) -> Constraint:
-    """What the user pinned; where they did not, whatever the table's sharder offers."""
-    pins: dict[str, Any] = {}
-    if isinstance(given, Constraint):
-        pins = given.model_dump(exclude_none=True)
-    elif given is not None:
-        for name in _NOT_HONOURED:
-            if getattr(given, name, None):
-                raise ValueError(f"table {table.name!r}: the constraint {name} is not supported")
-        if given.sharding_types:
-            pins["sharding"] = tuple(given.sharding_types)
-        if given.compute_kernels:
-            pins["placement"] = tuple(_PLACEMENTS.get(k, k) for k in given.compute_kernels)
-            if set(given.compute_kernels) == {"dense"}:
-                pins.setdefault("sharding", "data_parallel")
-            elif "dense" not in given.compute_kernels:
-                offered = pins.get("sharding") or table.sharder.sharding_types(device)
-                pins["sharding"] = tuple(s for s in offered if s != "data_parallel")
-        if given.min_partition:
-            pins["min_columns"] = given.min_partition
-        if given.enforce_hbm:
-            pins["placement"] = ("hbm",)
-        if given.cache_params and "cached" in pins.get("placement", ["cached"]):
-            pins["cache_fraction"] = given.cache_params.load_factor
-    if "sharding" not in pins:
-        # Replicas are dense parameters, which a frozen table cannot be.
-        skipped = () if table.weight.requires_grad else ("data_parallel",)
-        offered = table.sharder.sharding_types(device)
-        pins["sharding"] = tuple(s for s in SHARDINGS if s in offered and s not in skipped)
-    if "placement" not in pins and not pins.get("cache_fraction"):
-        kernels = table.sharder.compute_kernels("table_wise", device)
-        pins["placement"] = tuple(p for p, kernel in KERNELS.items() if kernel in kernels)
-    try:
-        return Constraint.model_validate(pins)
-    except ValueError:
-        raise ValueError(
-            f"table {table.name!r}: no plan can follow its constraints, {pins}"
-        ) from None

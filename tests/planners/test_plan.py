@@ -15,7 +15,7 @@ from planners import (
     load_plan,
     make_plan,
 )
-from planners.model.layouts import Layout
+from planners.model.layouts import ShardLayout
 from planners.spec import SHARDINGS
 
 TRAINING = Training(batch_size=4096)
@@ -39,11 +39,11 @@ def check(plan):
     assert hosts.sum(1).max() <= hardware.host
     stored = 0
     for t in plan.tables.values():
-        layout = Layout(t.sharding, len(t.ranks) // t.column_shards, t.column_shards)
+        layout = ShardLayout.of(t)
         copies = hardware.ranks if t.sharding == "data_parallel" else 1
         assert set(t.ranks) <= set(range(hardware.ranks))
         assert t.table.dim % t.column_shards == 0
-        assert layout.rows(t.table.rows).sum() == t.table.rows * t.column_shards * copies
+        assert layout.shard_rows(t.table.rows).sum() == t.table.rows * t.column_shards * copies
         assert (t.cache_fraction is not None) == (t.placement == "cached")
         stored += copies * t.table.rows * t.table.dim * 4
     assert sum(rank.weight_bytes + rank.host_bytes for rank in plan.ranks) == stored
@@ -171,7 +171,7 @@ def test_a_plan_that_fills_its_budget_loads_and_takes_edits(tmp_path):
             "tables.a.placement: 'gpu' is not one of hbm, uvm",
         ),
         ("version: 1\ntables: {a: {placement: hbm, cache_fraction: 0.1}}", "needs placement"),
-        ("version: 1\ntables:\n  a: {}\n  a: {}", "line 4 repeats 'a'"),
+        ("version: 1\ntables:\n  a: {}\n  a: {}", "(?s)the key 'a' appears twice.*line 4"),
         ("version: 1\nranks: 8\ntables: {}", "for 8 ranks, not 2"),
         ("version: 1\ntables: [", "line 2"),
         ("", "not a valid plan"),

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from planners import Constraint, Costs, Hardware, Plan, Training, make_plan
-from planners.model.problem import Choice, Problem
+from planners.model.estimate import Choice, estimate
+from planners.model.problem import Problem
 from sharded_tbe.bench.harness.timing import Timing
 from sharded_tbe.bench.harness.workloads import Feature, Workload
 from sharded_tbe.bench.planner.trial import Planned, table_specs, trial
@@ -52,11 +53,11 @@ class Probe:
         pins = {t.table.name: Constraint(placement=t.placement) for t in tables}
         hardware = self.plan.hardware.model_copy(update={"costs": costs})
         problem = Problem([t.table for t in tables], hardware, self.plan.training, None, pins)
-        pairs = zip(problem.menu, tables, strict=True)
+        pairs = zip(problem.alternatives, tables, strict=True)
         choices = [Choice(menu[0], t.ranks, t.placement, t.cache_fraction) for menu, t in pairs]
-        [rank], _ = problem.estimate(choices)
+        [rank] = estimate(problem, choices).ranks
         parts = [rank.issue_ms, rank.lookup_ms, rank.transfer_ms * self.moved]
-        return float((problem.paths @ parts).max())
+        return float(problem.overlapped_ms(*parts))
 
 
 def probe_plans(

@@ -84,7 +84,7 @@ def calibrate(
 ) -> None:
     """Measure the constants of the planner's time model, and print them as a job's YAML."""
     from planners import Hardware
-    from planners.files import write_text
+    from sharded_tbe._util.files import write_file
     from sharded_tbe.bench.planner.calibrate import RIGS, Probe, fit, measure, probe_plans
 
     timing, console = _timing(device, rounds, steps), Console(stderr=True)
@@ -104,7 +104,7 @@ def calibrate(
     text = yaml.safe_dump({"planner": {"costs": costs.model_dump()}}, sort_keys=False)
     print(text, end="")
     if out:
-        write_text(out, text)
+        write_file(out, text)
 
 
 def plans(
@@ -128,15 +128,16 @@ def plans(
     from pydantic import create_model
 
     from planners import Costs, Hardware
-    from planners.files import read_document, write_text
+    from planners.files import read_yaml
     from sharded_tbe._util.extras import require_torchrec
+    from sharded_tbe._util.files import write_file
     from sharded_tbe.bench.planner.compare import compare
 
     if not alone:
         require_torchrec("comparing with the stock planner (--alone does without)")
     timing = dataclasses.replace(_timing(device, rounds, steps), alone=alone)
     saved: Any = create_model("Saved", planner=(create_model("Planner", costs=(Costs, ...)), ...))
-    constants = read_document(costs, saved, "file of costs").planner.costs if costs else None
+    constants = read_yaml(costs, saved, "file of costs").planner.costs if costs else None
     hardware = Hardware.detect(device=timing.device.type, ranks=1, costs=constants)
     dcn = workload("dcn")
     if hardware.device == "cpu":
@@ -147,7 +148,7 @@ def plans(
         for row in compare(dcn, percent or [10, 25, 50], hardware, timing, warmup):
             rows.append(row)
             if json_path:
-                write_text(json_path, json.dumps(list(map(dataclasses.asdict, rows)), indent=1))
+                write_file(json_path, json.dumps(list(map(dataclasses.asdict, rows)), indent=1))
     _print_rows(rows, alone)
     if not all(row.same_output for row in rows):
         print("The plans' outputs differ, so these times are not to be trusted.")

@@ -14,8 +14,8 @@ from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from planners import Constraint, Plan, Profile, make_plan
-from planners.torchrec.tables import KERNELS
 from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.distributed.fused_params import PLACEMENTS
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION
 
 _PLENTY = 2**50
@@ -38,7 +38,6 @@ def stock_plan(workload: Workload, ours: Plan, profile: Profile, dynamic: bool) 
         table.name: ParameterConstraints(["table_wise"], pooling_factors=[feature.ids_per_bag])
         for table, feature in zip(tables, workload.features, strict=True)
     }
-    placements = {kernel: placement for placement, kernel in KERNELS.items()}
     logging.getLogger("torchrec.distributed.planner").setLevel(logging.ERROR)
     roomy, allowed = ours.hardware.model_copy(update={"hbm": _PLENTY}), int(budget)
     while allowed > 0:
@@ -56,7 +55,7 @@ def stock_plan(workload: Workload, ours: Plan, profile: Profile, dynamic: bool) 
             break
         pins = {}
         for name, sharding in chosen.items():
-            placement = placements[sharding.compute_kernel]
+            placement = PLACEMENTS[sharding.compute_kernel]
             fraction = DEFAULT_CACHE_FRACTION if placement == "cached" else None
             pins[name] = Constraint(placement=placement, cache_fraction=fraction)
         plan = make_plan(tables, roomy, ours.training, profile=profile, constraints=pins)

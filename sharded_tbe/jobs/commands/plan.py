@@ -18,8 +18,8 @@ from planners import (
     make_plan,
     print_plan,
 )
-from planners.collective import on_first_rank
-from planners.spec import check_names
+from sharded_tbe._util.checks import check_names
+from sharded_tbe._util.ranks import on_first_rank
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.config.planner import PlannedTable
 from sharded_tbe.jobs.data import Batch, Dataset
@@ -114,9 +114,9 @@ def _plan(
 def _constraints(job: Job, hardware: Hardware, saved: bool) -> dict[str, Constraint]:
     """Each table's pins: from `tables`, from `planner.tables`, and if `saved`, `planner.plan`."""
     config = job.planner
-    check_names("planner.tables", config.tables, job.tables)
+    check_names("planner.tables", config.tables, job.tables, "table")
     loaded = load_plan(config.plan, hardware.ranks) if saved and config.plan else {}
-    check_names(str(config.plan), loaded, job.tables)
+    check_names(str(config.plan), loaded, job.tables, "table")
     constraints = {}
     for name, table in job.tables.items():
         placement = None if table.placement == "auto" else table.placement

@@ -1,14 +1,18 @@
 """The search against enumeration, which knows nothing of options, prices or programs."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from planners import Constraint, DoesNotFitError, Hardware, TableSpec, Training, make_plan
-from planners.model.problem import Choice, Problem
+from planners.model.estimate import Choice, estimate
+from planners.model.problem import Problem
 
-SHARES = (0.02, 0.15, 0.4, 0.7, 1)  # of the HBM still spare, that a cache may take
+# Each cache in turn takes one of these shares of the HBM that is still spare.
+SHARES = (0.02, 0.15, 0.4, 0.7, 1)
+SMALLEST_CACHE = 1e-9
 
 
 def small_problem(seed):
@@ -32,59 +36,72 @@ def small_problem(seed):
     return Problem(tables, hardware, Training(batch_size=4096), None, pins)
 
 
-def enumerated_ms(problem):
-    """The fastest of every layout and placement, with the spare HBM shared out on a grid."""
-    hardware, best = problem.hardware, np.inf
-    menus = [
-        [
-            Choice(shards, ranks, placement, 1e-9 if placement == "cached" else None)
-            for shards in menu
-            for ranks in shards.layout.sites(hardware)
-            for placement in (("cached", "uvm") if shards.on_host else ("hbm",))
-        ]
-        for menu in problem.menu
+def every_choice(alternatives, hardware):
+    return [
+        Choice(shards, ranks, placement, SMALLEST_CACHE if placement == "cached" else None)
+        for shards in alternatives
+        for ranks in shards.layout.possible_ranks(hardware)
+        for placement in (("cached", "uvm") if shards.on_host else ("hbm",))
     ]
+
+
+def every_sizing(problem, choices):
+    """`choices`, with the spare HBM shared out among their caches in each way on a grid."""
+    cached = [table for table, choice in enumerate(choices) if choice.placement == "cached"]
+    if not cached:
+        yield choices
+        return
+    used = np.array([rank.hbm_bytes for rank in estimate(problem, choices).ranks], float)
+    # Tables on the same ranks share a cache, so it does not matter which of them adds the slots.
+    compete = len({choices[table].ranks for table in cached}) > 1
+    for shares in itertools.product(SHARES if compete else [1], repeat=len(cached) - 1):
+        sized, spare = list(choices), problem.hardware.hbm - used
+        for table, share in zip(cached, [*shares, 1], strict=True):
+            choice = choices[table]
+            ranks, rows = list(choice.ranks), choice.shards.rows[0]
+            slot_bytes = max(
+                other.shards.slot_bytes
+                for other in choices
+                if other.shards.on_host and other.ranks == choice.ranks
+            )
+            slots = np.clip(share * spare[ranks].min() // slot_bytes - 1, 0, rows)
+            spare[ranks] -= slots * slot_bytes
+            sized[table] = replace(choice, cache_fraction=max(slots / rows, SMALLEST_CACHE))
+        yield sized
+
+
+def enumerated_ms(problem):
+    """The fastest of every layout, placement and sizing."""
+    hardware, best = problem.hardware, np.inf
 
     def per_rank(choices, figure):
         return sum(np.bincount(c.ranks, getattr(c.shards, figure), hardware.ranks) for c in choices)
 
-    for choices in itertools.product(*menus):
-        if per_rank(choices, "hbm").max() > hardware.hbm:
+    by_table = [every_choice(each, hardware) for each in problem.alternatives]
+    for choices in itertools.product(*by_table):
+        if per_rank(choices, "hbm_bytes").max() > hardware.hbm:
             continue
-        if per_rank(choices, "host").sum() > hardware.host:
+        if per_rank(choices, "host_bytes").sum() > hardware.host:
             continue
         if (per_rank(choices, "lookup_ms") + per_rank(choices, "exchange_ms")).max() > best:
             continue
-        spare = np.array([hardware.hbm - rank.hbm_bytes for rank in problem.estimate(choices)[0]])
-        cached = [i for i, choice in enumerate(choices) if choice.placement == "cached"]
-        grids = [SHARES if len({choices[i].ranks for i in cached}) > 1 else (1,)] * len(cached)
-        for shares in itertools.product(*grids[:-1], *[(1,)] * bool(cached)):
-            sized, left = list(choices), spare.astype(float)
-            for i, share in zip(cached, shares, strict=True):
-                shards, ranks = choices[i].shards, list(choices[i].ranks)
-                slot = max(
-                    c.shards.slot_bytes
-                    for c in choices
-                    if c.shards.on_host and c.ranks == choices[i].ranks
-                )
-                slots = min(shards.rows[0], share * left[ranks].min() // slot - 1)
-                left[ranks] -= max(slots, 0) * slot
-                sized[i] = Choice(shards, tuple(ranks), "cached", max(slots / shards.rows[0], 1e-9))
-            estimates = problem.estimate(sized)[0]
-            if max(rank.hbm_bytes for rank in estimates) <= hardware.hbm:
-                best = min(best, max(rank.step_ms for rank in estimates))
+        for sized in every_sizing(problem, choices):
+            predicted = estimate(problem, sized)
+            if max(rank.hbm_bytes for rank in predicted.ranks) <= hardware.hbm:
+                best = min(best, predicted.step_ms)
     return best
 
 
 def planned_ms(problem):
+    pins = dict(zip((table.name for table in problem.tables), problem.constraints, strict=True))
     try:
-        arguments = problem.tables, problem.hardware, problem.training
-        return make_plan(*arguments, constraints=problem.constraints).step_ms
+        plan = make_plan(problem.tables, problem.hardware, problem.training, constraints=pins)
     except DoesNotFitError:
         return np.inf
+    return plan.step_ms
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5])
+@pytest.mark.parametrize("seed", range(6))
 def test_the_plan_is_within_two_percent_of_the_optimum(seed):
     problem = small_problem(seed)
     planned, optimum = planned_ms(problem), enumerated_ms(problem)

@@ -1,0 +1,149 @@
+"""What the model predicts for one answer to a problem, with each cache shared by its module."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from planners.model.cost import NS_PER_MS, ModuleKey, Shards
+from planners.model.memory import cache_slots, staging_slots
+from planners.model.popularity import RATES, Array
+from planners.model.problem import Problem
+from planners.plan import RankEstimate
+from sharded_tbe.sizing import Placement
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Where one table goes."""
+
+    shards: Shards
+    ranks: tuple[int, ...]
+    placement: Placement
+    cache_fraction: float | None = None
+
+    @property
+    def own_slot_bytes(self) -> Array:
+        """The slots that each shard adds to its cache, in bytes, if no wider table shares it."""
+        return (self.cache_fraction or 0) * self.shards.rows * self.shards.slot_bytes
+
+
+class Estimate(NamedTuple):
+    """The prediction for a choice of every table."""
+
+    ranks: list[RankEstimate]
+    table_misses: list[float]  # Each table's distinct misses in a step of all ranks.
+
+    @property
+    def step_ms(self) -> float:
+        return max(rank.step_ms for rank in self.ranks)
+
+
+class _SharedCaches(NamedTuple):
+    """One module's cache on every rank. Each array has one entry per rank."""
+
+    slots: Array
+    slot_bytes: Array
+    cached_share: Array  # The slots, as a share of the rows behind them.
+    residency: Array  # [ranks, rates]: the chance that a row is in the cache.
+    no_slot_share: Array  # The share of the misses that find every slot in use.
+
+
+def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
+    """Each rank's memory and time, and each table's misses."""
+    ranks, costs = problem.hardware.ranks, problem.hardware.costs
+    weight_bytes, optimizer_bytes, cache_bytes, batch_bytes, host_bytes = np.zeros((5, ranks))
+    issue_ms, lookup_ms, transfer_ms, exchange_ms = np.zeros((4, ranks))
+    slots, misses = np.zeros((2, ranks))
+    table_misses = [0.0] * len(choices)
+
+    modules: dict[ModuleKey, dict[int, Choice]] = defaultdict(dict)
+    for table, choice in enumerate(choices):
+        shards, holders = choice.shards, list(choice.ranks)
+        modules[shards.module][table] = choice
+        np.add.at(weight_bytes, holders, shards.weight_bytes)
+        np.add.at(optimizer_bytes, holders, shards.optimizer_bytes)
+        np.add.at(cache_bytes, holders, shards.index_bytes)
+        np.add.at(batch_bytes, holders, shards.batch_bytes)
+        np.add.at(host_bytes, holders, shards.host_bytes)
+        np.add.at(lookup_ms, holders, shards.lookup_ms)
+        np.add.at(exchange_ms, holders, shards.exchange_ms)
+
+    for members in modules.values():
+        ranks_with_module = {rank for choice in members.values() for rank in choice.ranks}
+        issue_ms[list(ranks_with_module)] += costs.module_ms
+        on_host = {table: choice for table, choice in members.items() if choice.shards.on_host}
+        if not on_host:
+            continue
+        caches = _shared_caches(list(members.values()), ranks)
+        slots += caches.slots
+        cache_bytes += caches.slots * caches.slot_bytes
+        issue_ms[caches.slots > 0] += costs.cache_ms
+        lookup_ms += caches.slots * costs.slot_ns / NS_PER_MS
+        for table, choice in on_host.items():
+            shards, traffic, holders = choice.shards, choice.shards.traffic, list(choice.ranks)
+            unsharded_misses = traffic.cache.misses(traffic.popularity, caches.residency[holders])
+            shard_misses = shards.row_share * unsharded_misses
+            shard_transfer_ms = shards.transfer_ms(
+                shard_misses,
+                no_slot=shard_misses * caches.no_slot_share[holders],
+                cached_share=caches.cached_share[holders],
+                rank_host_bytes=host_bytes[holders],
+            )
+            np.add.at(misses, holders, shard_misses)
+            np.add.at(transfer_ms, holders, shard_transfer_ms)
+            # Each block of columns misses the same rows.
+            table_misses[table] = float(shard_misses.sum()) / shards.layout.column_blocks
+
+    step_ms = exchange_ms + problem.overlapped_ms(issue_ms, lookup_ms, transfer_ms)
+    estimates = [
+        RankEstimate(
+            weight_bytes=round(weight_bytes[rank]),
+            optimizer_bytes=round(optimizer_bytes[rank]),
+            cache_bytes=round(cache_bytes[rank]),
+            batch_bytes=round(batch_bytes[rank]) + problem.own_batch_bytes,
+            dense_bytes=int(problem.training.dense_bytes),
+            host_bytes=round(host_bytes[rank]),
+            cache_slots=round(slots[rank]),
+            misses=float(misses[rank]),
+            issue_ms=float(issue_ms[rank]),
+            lookup_ms=float(lookup_ms[rank]),
+            transfer_ms=float(transfer_ms[rank]),
+            exchange_ms=float(exchange_ms[rank]),
+            step_ms=float(step_ms[rank]),
+        )
+        for rank in range(ranks)
+    ]
+    return Estimate(estimates, table_misses)
+
+
+def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
+    """The caches of the module that holds `members`."""
+    slots, slot_bytes, host_rows, uvm_rows, ids_per_example = np.zeros((5, ranks))
+    popularity = np.zeros((ranks, len(RATES)))
+    for choice in members:
+        shards, holders = choice.shards, list(choice.ranks)
+        np.add.at(ids_per_example, holders, shards.row_share * shards.traffic.ids_per_example)
+        if not shards.on_host:
+            continue
+        np.add.at(host_rows, holders, shards.rows)
+        if choice.cache_fraction is None:
+            np.add.at(uvm_rows, holders, shards.rows)
+        else:
+            np.add.at(slots, holders, cache_slots(choice.cache_fraction, shards.rows))
+        np.maximum.at(slot_bytes, holders, shards.slot_bytes)
+        np.add.at(popularity, holders, np.outer(shards.row_share, shards.traffic.popularity))
+    slots += staging_slots(uvm_rows)
+
+    model = members[0].shards.traffic.cache  # All tables have the same.
+    residency = np.zeros((ranks, len(RATES)))
+    no_slot_share = np.zeros(ranks)
+    for rank in np.flatnonzero(slots):
+        [residency[rank]] = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
+        misses = model.misses(popularity[rank], residency[rank]).item()
+        no_slot = model.no_slot(popularity[rank], slots[rank]).item()
+        no_slot_share[rank] = min(1, no_slot / max(misses, 1e-9))
+    cached_share = slots / np.maximum(host_rows, 1)
+    return _SharedCaches(slots, slot_bytes, cached_share, residency, no_slot_share)

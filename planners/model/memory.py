@@ -1,0 +1,97 @@
+"""What `TableBatchedEmbedding` allocates beside its rows. Tests hold this to the module itself."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from planners.model.popularity import Array
+from planners.spec import TableSpec
+from sharded_tbe.sizing import (
+    INDEX_ENTRY_BYTES,
+    MAX_STAGING_SLOTS,
+    PAGE_BYTES,
+    ROWS_PER_STAGING_SLOT,
+    SLOT_BOOKKEEPING_BYTES,
+    STATE_BYTES,
+)
+
+# Ids and offsets are planned as int64, the lengths that ranks exchange as int32, and outputs and
+# gradients as fp32.
+ID_BYTES = 8
+OFFSET_BYTES = 8
+LENGTH_BYTES = 4
+OUTPUT_BYTES = 4
+
+# A key numbers a row among all the rows of its module. It is an int32 if they are few enough.
+_INT32_KEY_ROWS = 2**31 - 1
+# While a step ranks the slots to find victims, each slot takes this much more.
+_SLOT_RANKING_BYTES = 1
+
+# An id in flight is held as given, sorted, and listed for moving, along with copies of its key.
+_IN_FLIGHT_BYTES, _IN_FLIGHT_KEYS = ID_BYTES + 16 + 12, 4
+# Sorting one batch takes this much more for each id, for a moment.
+_SORT_BYTES, _SORT_KEYS = 28, 2
+# On CUDA, graphs keep the memory with which misses are matched to slots.
+_GRAPH_BYTES_PER_ID = 32
+# The backward pass keeps one partial sum of gradients for this many ids.
+_IDS_PER_PARTIAL_SUM = 64
+
+
+class ModuleWidths(NamedTuple):
+    """The most that tables which may share a module can widen each other's buffers."""
+
+    dim: int
+    key_bytes: int
+
+    @classmethod
+    def of(cls, tables: Sequence[TableSpec]) -> "ModuleWidths":
+        rows = sum(table.rows for table in tables)
+        return cls(max(table.dim for table in tables), 4 if rows < _INT32_KEY_ROWS else 8)
+
+
+def element_bytes(table: TableSpec) -> int:
+    """One weight, with its per-weight optimizer state."""
+    return table.weight_bytes + STATE_BYTES * table.element_states
+
+
+def cache_slots(fraction: float, rows: Array) -> Array:
+    """The slots that `cached` shards add. Rounding first keeps 0.07 * 100 from becoming 8."""
+    return np.ceil(np.round(fraction * rows, 6))
+
+
+def staging_slots(rows: Array) -> Array:
+    """The slots that a module adds for `rows` rows of `uvm` tables."""
+    return np.minimum(np.ceil(rows / ROWS_PER_STAGING_SLOT), MAX_STAGING_SLOTS)
+
+
+def slot_bytes(table: TableSpec, dim: int, widths: ModuleWidths) -> int:
+    """One slot of a cache whose widest shard is `dim` columns of `table`."""
+    bookkeeping = widths.key_bytes + SLOT_BOOKKEEPING_BYTES + _SLOT_RANKING_BYTES
+    return dim * element_bytes(table) + bookkeeping
+
+
+def index_bytes(table: TableSpec, rows: Array, dim: int) -> Array:
+    """The cache's index for host shards: an entry per row, and per page of the widest buffer."""
+    widest_element = STATE_BYTES if table.element_states else table.weight_bytes
+    pages_per_row = dim * widest_element / PAGE_BYTES
+    return (rows + np.floor(rows * pages_per_row) + 1) * INDEX_ENTRY_BYTES
+
+
+def in_flight_bytes(ids: Array, bags: int, widths: ModuleWidths) -> Array:
+    """One batch, from its prefetch to its backward pass."""
+    return ids * (_IN_FLIGHT_BYTES + _IN_FLIGHT_KEYS * widths.key_bytes) + OFFSET_BYTES * bags
+
+
+def scratch_bytes(ids: Array, widths: ModuleWidths, cuda: bool) -> Array:
+    """What a step uses for one batch at a time: to sort its ids, and to sum their gradients."""
+    padded_dim = 2 ** math.ceil(math.log2(widths.dim))
+    partial_sums = OUTPUT_BYTES * padded_dim / _IDS_PER_PARTIAL_SUM
+    sorting = _SORT_BYTES + _SORT_KEYS * widths.key_bytes
+    return ids * (sorting + partial_sums + (_GRAPH_BYTES_PER_ID if cuda else 0))
+
+
+def accumulation_bytes(window_rows: Array, batch_rows: Array, widths: ModuleWidths) -> Array:
+    """The summed gradients of a window's rows, which exist twice while a batch is merged in."""
+    return (2 * window_rows + batch_rows) * (OUTPUT_BYTES * widths.dim + _SORT_BYTES)
