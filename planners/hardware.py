@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import ByteSize, Field, model_validator
 
-from planners.launcher import launched_ranks, launched_ranks_per_host
 from planners.spec import Spec, validated
+from sharded_tbe._util.launchers import launched_ranks, launched_ranks_per_host
 from sharded_tbe._util.memory import ram_limit
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import PAGE_BYTES

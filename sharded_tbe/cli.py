@@ -11,15 +11,23 @@ import torch
 import typer
 from rich.logging import RichHandler
 
+from sharded_tbe import __version__
 from sharded_tbe.bench.command import app as bench
+from sharded_tbe.errors import UserError, shortened
 from sharded_tbe.jobs.loading import load_job
-from sharded_tbe.jobs.ranks import USER_ERRORS
+
+
+def _examples(*commands: str) -> str:
+    """The end of a help page. Typer keeps a line break only between paragraphs."""
+    return "\n\n".join(["Examples:", *commands])
+
 
 app = typer.Typer(
     help="Train, plan and export recommendation models whose embedding tables outgrow a GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    epilog=_examples("sharded-tbe train configs/quickstart.yaml", "sharded-tbe bench -w dcn"),
 )
 app.add_typer(bench, name="bench")
 
@@ -31,7 +39,31 @@ Overrides = Annotated[
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the tables' own log lines too.")]
 
 
-@app.command()
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"sharded-tbe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Show the version and exit.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    """Typer takes the options that precede a command from this function's parameters."""
+
+
+@app.command(
+    epilog=_examples(
+        "sharded-tbe train configs/quickstart.yaml",
+        "sharded-tbe train configs/criteo.yaml data.path=train.tsv train.epochs=2",
+        "torchrun --nproc-per-node 2 -m sharded_tbe train configs/quickstart.yaml",
+    )
+)
 def train(config: Config, overrides: Overrides = None, verbose: Verbose = False) -> None:
     """Train a job, or continue it from its newest checkpoint."""
     job = load_job(config, overrides or ())
@@ -44,7 +76,12 @@ def train(config: Config, overrides: Overrides = None, verbose: Verbose = False)
         raise typer.Exit(128 + outcome)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "sharded-tbe plan configs/quickstart.yaml",
+        "sharded-tbe plan configs/quickstart.yaml planner.ranks=8 planner.hbm=72GiB",
+    )
+)
 def plan(config: Config, overrides: Overrides = None) -> None:
     """Place a job's tables and explain the plan, without allocating them."""
     job = load_job(config, overrides or ())
@@ -53,7 +90,12 @@ def plan(config: Config, overrides: Overrides = None) -> None:
     plan_command(job)
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "sharded-tbe export configs/quickstart.yaml",
+        "sharded-tbe export configs/quickstart.yaml export.precision=int4 export.path=small",
+    )
+)
 def export(config: Config, overrides: Overrides = None) -> None:
     """Quantize a job's newest checkpoint for serving."""
     job = load_job(config, overrides or ())
@@ -66,9 +108,9 @@ def main(arguments: list[str] | None = None) -> None:
     """Run the command. A user's mistake is one message, unless SHARDED_TBE_TRACEBACK is set."""
     try:
         app(arguments, prog_name="sharded-tbe")
-    except (*USER_ERRORS, torch.OutOfMemoryError) as error:
+    except (UserError, OSError, MemoryError, torch.OutOfMemoryError) as error:
         if os.environ.get("SHARDED_TBE_TRACEBACK"):
             raise
         rank = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-        print(f"error{rank}: {str(error) or type(error).__name__}", file=sys.stderr)
+        print(f"error{rank}: {shortened(str(error)) or type(error).__name__}", file=sys.stderr)
         sys.exit(1)

@@ -3,6 +3,7 @@ import logging
 
 import pytest
 
+from sharded_tbe import __version__
 from sharded_tbe.cli import main
 
 ROW = "\t".join(["1", *["5"] * 13, *["68fd1e64"] * 26]) + "\n"
@@ -64,4 +65,16 @@ def test_the_local_engine_refuses_several_ranks(run, monkeypatch):
 @pytest.mark.parametrize("command", ["train", "plan", "export", "bench"])
 def test_help(run, command):
     status, output, _ = run(command, "--help")
-    assert status == 0 and f"sharded-tbe {command}" in output
+    assert status == 0 and f"sharded-tbe {command}" in output.partition("Examples:")[2]
+
+
+def test_version(run):
+    assert run("--version")[:2] == (0, f"sharded-tbe {__version__}\n")
+
+
+def test_a_fault_in_a_users_model_keeps_its_traceback(run, tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text("def build(dense_inputs, dims):\n    int('many')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ValueError, match="invalid literal") as caught:
+        main(["train", "configs/quickstart.yaml", "model.type=faulty:build"])
+    assert caught.traceback[-1].path.name == "faulty.py"

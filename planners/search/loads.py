@@ -119,7 +119,7 @@ class RankLoads:
     def _harm_ms(self, assignment: Assignment) -> float:
         """The delay to all ranks, and the overhead of a module that is new to the plan."""
         sized, ranks = assignment
-        delay_ms = max(0, (self._busy_ms[ranks] + sized.ms).max() - self._step_ms)
+        delay_ms = max(0.0, (self._busy_ms[ranks] + sized.ms).max() - self._step_ms)
         harm = self._budgets.ranks * delay_ms
         if sized.option.shards.module not in self._modules:
             harm += len(ranks) * self._budgets.costs.module_ms

@@ -3,7 +3,7 @@
 import importlib
 from importlib import metadata
 
-__all__ = ["require_torchrec"]
+from sharded_tbe.errors import DependencyError
 
 # TorchRec's minor version -> the releases that it was built for. Sharders extend private classes.
 SUPPORTED = {
@@ -23,16 +23,16 @@ def require_torchrec(purpose: str) -> None:
     try:
         version = metadata.version("torchrec")
     except metadata.PackageNotFoundError:
-        raise ImportError(
+        raise DependencyError(
             f"{purpose} needs TorchRec and FBGEMM, which are not installed. {INSTALL}"
         ) from None
     if ".".join(version.split(".")[:2]) not in SUPPORTED:
-        raise ImportError(f"{purpose} cannot use torchrec {version}. {supported} {INSTALL}")
+        raise DependencyError(f"{purpose} cannot use torchrec {version}. {supported} {INSTALL}")
     try:
         importlib.import_module("fbgemm_gpu")
         importlib.import_module("torchrec")
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
-        raise ImportError(
+        raise DependencyError(
             f"{purpose} needs TorchRec and FBGEMM, which failed to load: {error}\n"
             f"{supported} {INSTALL}"
         ) from error

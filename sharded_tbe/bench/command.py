@@ -10,10 +10,15 @@ from sharded_tbe.bench import readers, serving
 from sharded_tbe.bench.harness.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
 from sharded_tbe.bench.planner import commands as planner
 from sharded_tbe.bench.tables import figure
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import Policy
 from sharded_tbe.tables import Pooling
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    epilog="Examples:\n\nsharded-tbe bench -w dcn,dcn-cached\n\nsharded-tbe bench --suite",
+)
 app.command("figure")(figure.main)
 app.command("calibrate")(planner.calibrate)
 app.command("planner")(planner.planner)
@@ -82,7 +87,7 @@ def main(
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU, and torch finds none")
+        raise InvalidValueError("--device cuda needs a GPU, and torch finds none")
     defaults = _DEFAULTS[device]
     workloads = [
         chosen.adjusted(

@@ -22,6 +22,7 @@ from sharded_tbe.bench.harness.memory import Meter, release
 from sharded_tbe.bench.harness.timing import alternate
 from sharded_tbe.bench.harness.workloads import Workload, workload
 from sharded_tbe.bench.tables.results import describe_machine
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.quantize import BITS, Precision
@@ -49,9 +50,9 @@ def main(
     where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     cuda = where.type == "cuda"
     if cuda and not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU, and torch finds none")
+        raise InvalidValueError("--device cuda needs a GPU, and torch finds none")
     if dim % 4:
-        raise ValueError(f"--dim must be a multiple of 4 for FBGEMM's side, not {dim}")
+        raise InvalidValueError(f"--dim must be a multiple of 4 for FBGEMM's side, not {dim}")
     max_rows = max_rows or (2_000_000 if cuda else 200_000)
     load = workload("dcn-cached").adjusted(max_rows=max_rows, dim=dim, batch_size=batch_size)
     load.validate()
@@ -143,13 +144,13 @@ def _measure(
 
     output = ours(last.indices, last.offsets)
     if not torch.equal(output, theirs(last.indices, last.offsets)):
-        raise ValueError(f"{placement}: our output differs from FBGEMM's on the same rows")
+        raise InvalidValueError(f"{placement}: our output differs from FBGEMM's on the same rows")
     lengths = torch.tensor([f.ids_per_bag for f in load.features], device=device)
     means = output / lengths.repeat_interleave(load.features[0].dim)
     error = float((means - exact).abs().max())
     limit = 1 / (2 ** BITS[export.manifest.precision] - 1) + 2e-3  # half a step, and fp16's
     if not error <= limit:
-        raise ValueError(
+        raise InvalidValueError(
             f"{placement}: a value is {error:.1e} from the exact one, past {limit:.1e}"
         )
     seconds = times["ours"].median / 1e3

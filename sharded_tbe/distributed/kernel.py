@@ -24,6 +24,7 @@ from sharded_tbe.distributed.fused_params import (
     SharderOptions,
     read_fused_params,
 )
+from sharded_tbe.distributed.names import original_name
 from sharded_tbe.embedding.module import TableBatchedEmbedding
 from sharded_tbe.embedding.shards import check_window_closed, drop_window
 from sharded_tbe.errors import InvalidValueError
@@ -211,10 +212,11 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         self.tbe.write_rows(table.name, distinct, weights, dict.fromkeys(state, 0))
 
     def _shard_name(self, table: ShardedEmbeddingTable) -> str:
+        name = original_name(table.name)
         if self.table_name_to_count[table.name] == 1:
-            return table.name
+            return name
         _, start = table.local_metadata.shard_offsets
-        return f"{table.name}[:, {start}:{start + table.local_cols}]"
+        return f"{name}[:, {start}:{start + table.local_cols}]"
 
     def _table_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """One parameter per table: its column shards on this rank, stacked."""

@@ -20,6 +20,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.model_parallel import DistributedModelParallel
 
 from sharded_tbe.distributed.kernel import TorchRecKernel
+from sharded_tbe.distributed.names import original_name
 from sharded_tbe.embedding.shards import ShardPosition, TableShard, module_shards
 from sharded_tbe.errors import InvalidValueError
 
@@ -34,7 +35,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 def table_parameters(collection: Any) -> dict[str, torch.Tensor]:
     """The parameter of every table, whether or not this rank has a shard of it."""
     tables = collection.embedding_bags if isinstance(collection, BAGS) else collection.embeddings
-    return {name: table.weight for name, table in tables.items()}
+    return {original_name(name): table.weight for name, table in tables.items()}
 
 
 def collection_shards(collection: Any) -> Iterator[TableShard]:
@@ -69,7 +70,7 @@ def _position(table: Any) -> ShardPosition:
     rows = table.num_embeddings
     if table.global_metadata:
         rows, _ = table.global_metadata.size
-    return ShardPosition(table.name, rows, table.embedding_dim, row, column)
+    return ShardPosition(original_name(table.name), rows, table.embedding_dim, row, column)
 
 
 def _fbgemm_shards(

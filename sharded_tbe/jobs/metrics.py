@@ -5,14 +5,16 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchmetrics import MeanMetric
 from torchmetrics.functional.classification import binary_auroc
 
+from sharded_tbe.jobs.divergence import diverged
 from sharded_tbe.jobs.ranks import Ranks
+
+Metrics = dict[str, float | None]
 
 
 class ClickMetrics:
-    """Exact metrics over all rows seen. It holds 5 bytes a row in host memory."""
+    """Exact metrics over all rows seen. It holds 5 bytes for each row in host memory."""
 
     def __init__(self) -> None:
         self._logits = [torch.empty(0)]
@@ -22,34 +24,35 @@ class ClickMetrics:
         self._logits.append(logits.detach().float().cpu())
         self._labels.append(labels.bool().cpu())
 
-    def compute(self, ranks: Ranks | None = None) -> dict[str, float | None]:
+    def compute(self, ranks: Ranks | None = None) -> Metrics:
         """The metrics of every rank's rows together. Those that the rows leave undefined are None.
 
         Normalized entropy is the log loss over that of always predicting the click rate, and
         calibration is predicted clicks over real ones.
         """
-        mine = torch.cat(self._logits), torch.cat(self._labels)
-        parts = ranks.gather(mine) if ranks else [mine]
-        logits, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+        logits, labels = torch.cat(self._logits), torch.cat(self._labels)
+        if ranks:
+            logits, labels = torch.cat(ranks.gather(logits)), torch.cat(ranks.gather(labels))
         if not logits.isfinite().all():
-            raise ValueError("the model's predictions are not finite; try lower learning rates")
+            raise diverged("the model's predictions are not finite")
         rows, clicks = len(labels), int(labels.sum())
-        auc = logloss = entropy = calibration = None
+        auc = logloss = normalized_entropy = calibration = None
         if rows:
-            mean = MeanMetric(sync_on_compute=False)
-            mean.update(
-                F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")
-            )
-            logloss = float(mean.compute())
+            logloss = float(F.binary_cross_entropy_with_logits(logits, labels.float()))
             if 0 < clicks < rows:
-                predicted, rate = logits.double().sigmoid(), clicks / rows
+                predicted = logits.double().sigmoid()
                 auc = float(binary_auroc(predicted, labels.long(), validate_args=False))
-                entropy = -logloss / (rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
+                normalized_entropy = logloss / _entropy(clicks / rows)
                 calibration = float(predicted.sum()) / clicks
         return {
             "auc": auc,
             "logloss": logloss,
-            "normalized_entropy": entropy,
+            "normalized_entropy": normalized_entropy,
             "calibration": calibration,
             "rows": rows,
         }
+
+
+def _entropy(click_rate: float) -> float:
+    """The log loss of always predicting `click_rate`."""
+    return -(click_rate * math.log(click_rate) + (1 - click_rate) * math.log(1 - click_rate))

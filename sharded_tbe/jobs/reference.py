@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.loading import sections_in
+from sharded_tbe.jobs.config.problems import sections_in
 
 INTRODUCTION = """\
 # YAML reference
@@ -43,25 +44,38 @@ def _type(annotation: Any) -> str:
     return TYPE_NAMES[(origin or annotation).__name__]
 
 
+def _default(field: FieldInfo) -> str:
+    if isinstance(field.json_schema_extra, dict):
+        return str(field.json_schema_extra["default"])
+    if field.is_required():
+        return "required"
+    value = to_jsonable_python(field.get_default(call_default_factory=True))
+    return f"`{json.dumps(value)}`"
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _heading(section: type[BaseModel], path: str) -> str:
+    level = "###" if "." in path.removesuffix(".NAME") else "##"
+    title = f"`{path}`" if path else "Top level"
+    summary, _, _ = (section.__doc__ or "").partition("\n\n")
+    return f"{level} {title}\n\n{_one_line(summary)}\n"
+
+
 def _section(section: type[BaseModel], path: str) -> Iterator[str]:
+    """The heading and the table of the section at `path`, then those of the sections in it."""
     rows: list[str] = []
     inner: list[str] = []
     for key, field in section.model_fields.items():
         if sections := sections_in(field.annotation):
             named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
             inner += _section(sections[0], f"{path}.{key}{named}".lstrip("."))
-            continue
-        default = "required"
-        if isinstance(field.json_schema_extra, dict):
-            default = str(field.json_schema_extra["default"])
-        elif not field.is_required():
-            value = to_jsonable_python(field.get_default(call_default_factory=True))
-            default = f"`{json.dumps(value)}`"
-        meaning = " ".join((field.description or "").split()).replace("|", "\\|")
-        rows.append(f"| `{key}` | {_type(field.annotation)} | {default} | {meaning} |")
-    title = f"`{path}`" if path else "Top level"
-    summary = " ".join((section.__doc__ or "").split("\n\n")[0].split())
-    yield f"{'###' if '.' in path.removesuffix('.NAME') else '##'} {title}\n\n{summary}\n"
+        else:
+            meaning = _one_line(field.description or "").replace("|", "\\|")
+            rows.append(f"| `{key}` | {_type(field.annotation)} | {_default(field)} | {meaning} |")
+    yield _heading(section, path)
     if rows:
         yield "\n".join(["| key | type | default | meaning |", "|---|---|---|---|", *rows, ""])
     yield from inner

@@ -75,9 +75,9 @@ class Lookup(nn.Module):
         tables = [export.tables[export.features[name]] for name in self.features]
         self.feature_dims = [table.dim for table in tables]
         if pooling == "none" and len(set(self.feature_dims)) > 1:
-            dims = ", ".join(f"{table.name!r} has {table.dim}" for table in tables)
+            found = ", ".join(f"{table.name!r} has {table.dim}" for table in tables)
             raise InvalidValueError(
-                f"pooling 'none' needs one dim, but {dims}; choose with `features`"
+                f"pooling 'none' needs one dim, but {found}; choose with `features`"
             )
         self._tables = list({table.name: table for table in tables}.values())
         numbers = {table.name: number for number, table in enumerate(self._tables)}

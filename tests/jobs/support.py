@@ -8,10 +8,10 @@ import yaml
 
 from sharded_tbe import checkpoint
 from sharded_tbe.jobs.data import Dataset
-from sharded_tbe.jobs.engines.base import Shard, initialize
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.training.resume import latest_checkpoint
+from sharded_tbe.jobs.training.retention import latest_checkpoint
+from sharded_tbe.jobs.training.seeding import initialize
 
 # 577 training rows: 9 batches of 64 and one of a single row, which leaves a second rank none.
 SMALL = """
@@ -61,7 +61,7 @@ def records(job, split):
 def train_in_torch(job):
     """The weights that SMALL should end with, and its held-out logits and labels."""
     tables = {name: torch.empty(table.rows, table.dim) for name, table in job.tables.items()}
-    initialize(job, [Shard(name, 0, 0, weights) for name, weights in tables.items()])
+    initialize(job, [checkpoint.TableShard(name, *w.shape, w) for name, w in tables.items()])
     model, dataset = build_model(job), Dataset(job.data, job.feature_rows)
     trained = [w.requires_grad_() for name, w in tables.items() if not job.tables[name].frozen]
     optimizers = [

@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.jobs.config.job import ModelConfig
-from sharded_tbe.jobs.engines import base
-from sharded_tbe.jobs.engines.base import Shard, initialize
-from sharded_tbe.jobs.models import DCN, DLRM, build_model
+from sharded_tbe.jobs.models import build_model
+from sharded_tbe.jobs.models.builtin import DCN, DLRM
+from sharded_tbe.jobs.training import seeding
+from sharded_tbe.jobs.training.seeding import initialize
 from tests.jobs.support import small_job
 
 
@@ -59,7 +61,7 @@ def test_a_model_depends_on_the_jobs_seed_alone(tmp_path):
         ("no_such_module:Net", "No module named 'no_such_module'"),
         ("torch.nn:Nope", "no attribute 'Nope'"),
         ("torch.nn:ReLU", "positional arguments"),
-        ("builtins:slice", "not a torch.nn.Module"),
+        ("operator:is_", "not a torch.nn.Module"),
     ],
 )
 def test_a_bad_import_path_is_named(tmp_path, path, message):
@@ -69,12 +71,12 @@ def test_a_bad_import_path_is_named(tmp_path, path, message):
 
 @given(st.lists(st.integers(0, 50), max_size=4), st.integers(0, 4))
 def test_initial_weights_do_not_depend_on_sharding(tmp_path, monkeypatch, cuts, column):
-    monkeypatch.setattr(base, "INIT_BLOCK", 28)
+    monkeypatch.setattr(seeding, "BLOCK_VALUES", 28)
     job = small_job(tmp_path)
     whole, pieces = torch.zeros(50, 4), torch.zeros(50, 4)
-    initialize(job, [Shard("tags", 0, 0, whole)])
+    initialize(job, [TableShard("tags", 50, 4, whole)])
     for top, bottom in itertools.pairwise([0, *sorted(cuts), 50]):
         for left, right in ((0, column), (column, 4)):
-            initialize(job, [Shard("tags", top, left, pieces[top:bottom, left:right])])
+            initialize(job, [TableShard("tags", 50, 4, pieces[top:bottom, left:right], top, left)])
     assert torch.equal(pieces, whole)
     assert len(whole.unique()) == 200 and 0.09 < whole.abs().max() <= 0.1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sharded_tbe._util.checks import check_count
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.optim import BY_CONFIG_NAME, Optimizer
 from sharded_tbe.sizing import Placement, Policy
 from sharded_tbe.tables import MAX_DIM, Pooling
@@ -96,14 +97,14 @@ class Workload:
         ids = self.batch_size * sum(f.ids_per_bag for f in self.features) * (1 + self.ragged)
         check_count(f"{self.name}: the number of ids in a batch", ids, 1, MAX_IDS)
         if not 0 <= self.skew <= 10:
-            raise ValueError(f"{self.name}: skew must be from 0 to 10, not {self.skew}")
+            raise InvalidValueError(f"{self.name}: skew must be from 0 to 10, not {self.skew}")
         pooled_only = len(dims) > 1 or self.weighted or self.variable_batch or self.model
         if self.pooling == "none" and pooled_only:
-            raise ValueError(f"{self.name} needs pooling 'sum' or 'mean'")
+            raise InvalidValueError(f"{self.name} needs pooling 'sum' or 'mean'")
         if self.pooling == "mean" and self.weighted:
-            raise ValueError(f"{self.name} has per-sample weights, which need pooling 'sum'")
+            raise InvalidValueError(f"{self.name} has per-sample weights, which need pooling 'sum'")
         if self.model and self.dtype == "bf16":
-            raise ValueError(f"{self.name} runs under TorchRec, which has no bf16 tables")
+            raise InvalidValueError(f"{self.name} runs under TorchRec, which has no bf16 tables")
 
 
 # MLPerf DLRM-DCNv2's tables, as (rows, ids per bag).
@@ -182,11 +183,13 @@ def workload(name: str) -> Workload:
         return replace(_EVEN, name=name, misses=misses)
     if match := re.fullmatch(r"dcn-cache-(\d+(?:\.\d+)?)%", name):
         if not 0 < float(match[1]) <= 100:
-            raise ValueError(f"{name}: the cache must be above 0% and at most 100% of the rows")
+            raise InvalidValueError(
+                f"{name}: the cache must be above 0% and at most 100% of the rows"
+            )
         return replace(_CACHED, name=name, cache_fraction=float(match[1]) / 100)
     known = [*WORKLOADS, "dcn-miss-N", "dcn-cache-P%", *GROUPS]
     hint = "".join(f" (did you mean {n!r}?)" for n in difflib.get_close_matches(name, known, 1))
-    raise ValueError(f"no workload is named {name!r}{hint}. Choose from: {', '.join(known)}")
+    raise InvalidValueError(f"no workload is named {name!r}{hint}. Choose from: {', '.join(known)}")
 
 
 def select(names: Iterable[str]) -> Sequence[Workload]:

@@ -18,6 +18,7 @@ from rich.table import Table
 
 from sharded_tbe.bench.harness.timing import Timing
 from sharded_tbe.bench.harness.workloads import workload
+from sharded_tbe.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from sharded_tbe.bench.planner.compare import Row
@@ -187,7 +188,7 @@ def _table(first: str, *others: str) -> Table:
 
 def _timing(device: str | None, rounds: int, steps: int | None) -> Timing:
     if device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda needs a GPU, and torch finds none")
+        raise InvalidValueError("--device cuda needs a GPU, and torch finds none")
     cuda = device != "cpu" and torch.cuda.is_available()
     chosen = torch.device("cuda:0" if cuda else "cpu")
     return Timing(device=chosen, rounds=rounds, steps=steps or (30 if cuda else 3))

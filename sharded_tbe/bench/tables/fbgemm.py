@@ -20,6 +20,7 @@ from sharded_tbe.bench.tables.sides import (
     Side,
     cache_sets,
 )
+from sharded_tbe.errors import InvalidValueError
 
 _LOCATIONS = {"hbm": "DEVICE", "uvm": "MANAGED", "cached": "MANAGED_CACHING"}
 _EMPTY_SLOT = -1
@@ -84,7 +85,9 @@ class Fbgemm(Side):
                 device=self.device,
             )
         except AssertionError as error:
-            raise ValueError(f"FBGEMM cannot run this ({error}); --alone times only ours") from None
+            raise InvalidValueError(
+                f"FBGEMM cannot run this ({error}); --alone times only ours"
+            ) from None
 
     def prefetch(self, batch: Inputs) -> None:
         """Only the pipeline may prefetch. The other modes fill their cache in the forward pass."""

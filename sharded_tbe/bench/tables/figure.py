@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from sharded_tbe.errors import InvalidValueError
+
 _LINES = {
     "fbgemm": ("FBGEMM, in its fastest cache mode", "#7f7f7f", "s"),
     "ours": ("sharded-tbe", "#1f6fc4", "o"),
@@ -26,9 +28,11 @@ def main(
         key=lambda r: r.workload.cache_fraction,
     )
     if failed := [r.workload.name for r in sweep if r.error or not r.sides]:
-        raise ValueError(f"{results}: {', '.join(failed)} failed, so there is no curve to draw")
+        raise InvalidValueError(
+            f"{results}: {', '.join(failed)} failed, so there is no curve to draw"
+        )
     if len(sweep) < 2:
-        raise ValueError(
+        raise InvalidValueError(
             f"{results} has under two cache sizes: run `bench -w cache-sizes --json FILE`"
         )
 

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from sharded_tbe import CacheStats
 from sharded_tbe.bench.harness.timing import KernelTime, StepTime
 from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.errors import InvalidValueError
 
 _PACKAGES = ("torch", "triton", "torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu")
 
@@ -88,7 +89,7 @@ class Report:
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
-        raise ValueError(f"{path} is not the output of `bench --json`: {problem}")
+        raise InvalidValueError(f"{path} is not the output of `bench --json`: {problem}")
 
 
 def per_step(stats: Sequence[CacheStats], steps: int) -> dict[str, float]:

@@ -13,6 +13,7 @@ from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables import display
 from sharded_tbe.bench.tables.measure import Bench
 from sharded_tbe.bench.tables.results import Report, Result, describe_machine
+from sharded_tbe.errors import UserError
 
 STDOUT = Path("-")
 
@@ -45,7 +46,7 @@ def run(workloads: Sequence[Workload], timing: Timing, json: Path | None = None)
             with torch.autograd.set_multithreading_enabled(not timing.one_thread):
                 result = bench.measure(workload)
         except Exception as error:
-            if not isinstance(error, ValueError | OSError | MemoryError | torch.OutOfMemoryError):
+            if not isinstance(error, UserError | OSError | torch.OutOfMemoryError):
                 traceback.print_exc()
             result = Result(workload=workload, error=str(error) or type(error).__name__)
         report.results.append(result)

@@ -6,9 +6,11 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from sharded_tbe._util.documents import Section
+from sharded_tbe.jobs.config.fields import quoted
 
 IdMode = Literal["hash", "verbatim", "modulo"]
 
+MAX_BATCH_SIZE = 2**30
 CRITEO_DENSE = [f"I{i}" for i in range(1, 14)]
 CRITEO_COLUMNS = ["label", *CRITEO_DENSE, *(f"C{i}" for i in range(1, 27))]
 
@@ -53,7 +55,7 @@ class DataConfig(Section):
     """Held-out files. Without them, the last `eval_fraction` of the rows is held out."""
     eval_fraction: float = Field(default=0.1, ge=0, lt=1)
     """The share of the rows, at the end of `path`, that is held out."""
-    batch_size: int = Field(default=1024, ge=1, le=2**30)
+    batch_size: int = Field(default=1024, ge=1, le=MAX_BATCH_SIZE)
     """The rows in a step, on all ranks together."""
     label: str = "label"
     """The column that holds 0 or 1."""
@@ -88,7 +90,7 @@ class DataConfig(Section):
         try:
             "".encode(name)
         except LookupError:
-            raise ValueError(f"{name!r} is not a text encoding") from None
+            raise ValueError(f"{quoted(name)} is not a text encoding") from None
         return codecs.lookup(name).name
 
     @model_validator(mode="after")

@@ -1,13 +1,14 @@
 """The `export` section of a job's YAML file."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from sharded_tbe._util.documents import Section
+from sharded_tbe.jobs.config.fields import UserPath
 
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
+# Uses are counted in one byte for each row.
+MAX_USES = 255
 
 
 class ExportConfig(Section):
@@ -15,13 +16,13 @@ class ExportConfig(Section):
 
     precision: Literal["fp16", "int8", "int4", "int2"] = "int8"
     """How rows are stored, in the export and in deltas."""
-    path: Folder | None = None
+    path: UserPath | None = None
     """The folder to write, replacing any export in it; by default `output_dir/export`."""
-    checkpoint: Folder | None = None
+    checkpoint: UserPath | None = None
     """The checkpoint to export; by default the newest."""
-    min_uses: Annotated[int, Field(ge=0, le=255)] = 0
+    min_uses: Annotated[int, Field(ge=0, le=MAX_USES)] = 0
     """Prune the rows that one pass over the training data uses fewer times than this."""
-    remapping_from: Folder | None = None
+    remapping_from: UserPath | None = None
     """Keep the same rows as this earlier export, instead of counting uses."""
     eval_rows: NonNegativeInt = 100_000
     """Compare AUC on held-out batches until they make this many rows; 0 skips it."""

@@ -1,6 +1,5 @@
 """The `planner:` section of a job."""
 
-from pathlib import Path
 from typing import Literal
 
 from pydantic import ByteSize, Field
@@ -8,6 +7,7 @@ from pydantic import ByteSize, Field
 from planners.hardware import MAX_RANKS, Costs
 from planners.spec import Constraint, Sharding
 from sharded_tbe._util.documents import Section
+from sharded_tbe.jobs.config.fields import UserPath
 
 
 class PlannedTable(Constraint):
@@ -38,9 +38,9 @@ class PlannerConfig(Section):
     """Constants from `sharded-tbe bench calibrate`. Unset: those of an H100, or of a CPU."""
     sample_batches: int = Field(default=32, ge=0)
     """Training batches read to profile the ids. With 0 the planner reads no data."""
-    profile: Path | None = None
+    profile: UserPath | None = None
     """A `profile.json` that `sharded-tbe plan` wrote, used instead of reading data."""
-    plan: Path | None = None
+    plan: UserPath | None = None
     """A `plan.yaml` that `sharded-tbe plan` wrote. Every choice in it is pinned."""
     shardings: tuple[Sharding, ...] = Field(
         default=("table_wise", "row_wise", "table_row_wise"), min_length=1

@@ -38,3 +38,9 @@ class Batch:
 
     def _map(self, function: Callable[[torch.Tensor], Any]) -> Self:
         return replace(self, **{name: function(getattr(self, name)) for name in _TENSORS})
+
+
+def ids_by_feature(batch: Batch) -> list[torch.Tensor]:
+    """Each feature's part of `batch.indices`."""
+    bounds = batch.offsets[:: len(batch.labels)]
+    return list(batch.indices.split(bounds.diff().tolist()))

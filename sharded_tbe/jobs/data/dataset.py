@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data import stream
 from sharded_tbe.jobs.data.batch import Batch
@@ -28,12 +29,12 @@ class Dataset:
 
     def __init__(self, config: DataConfig, features: Mapping[str, int]) -> None:
         if not features:
-            raise ValueError("the data needs at least one sparse feature")
+            raise InvalidValueError("the data needs at least one sparse feature")
         for name, rows in features.items():
             check_count(f"the rows of the table of feature {name!r}", rows, 1, MAX_ROWS)
         for name in config.features:
             if name not in features:
-                raise ValueError(
+                raise InvalidValueError(
                     f"data.features.{name}: no table has this feature; "
                     f"they have {', '.join(features)}"
                 )
@@ -51,7 +52,7 @@ class Dataset:
             taken = {path.resolve() for path in held_out}
             paths = [path for path in paths if path.resolve() not in taken]
             if not paths:
-                raise ValueError("data.eval_path holds out every file of data.path")
+                raise InvalidValueError("data.eval_path holds out every file of data.path")
         self._source = Files(paths, config, features)
 
     def rows(self, split: Split) -> int:
@@ -62,7 +63,7 @@ class Dataset:
         total = self._source.count()
         held_out = math.ceil(round(total * self.config.eval_fraction, 6))
         if held_out == total:
-            raise ValueError(
+            raise InvalidValueError(
                 f"data.eval_fraction leaves none of the data's {total:,} rows for training"
             )
         return total - held_out if split == "train" else held_out

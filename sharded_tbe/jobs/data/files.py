@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.columns import BadValueError, to_bags, to_dense, to_labels
 from sharded_tbe.jobs.data.formats import npy
@@ -23,7 +24,9 @@ _BINARY: dict[str, type[File]] = {".parquet": ParquetFile, ".npy": npy.NpyFile}
 def find_files(key: str, patterns: str | list[str] | None, file_format: str) -> list[Path]:
     """The files that the setting `key` names, each once, with day_2 before day_10."""
     if not patterns:
-        raise ValueError(f"{key} is not set: add {key}=FILE to the command, or set it in the YAML")
+        raise InvalidValueError(
+            f"{key} is not set: add {key}=FILE to the command, or set it in the YAML"
+        )
     files: dict[Path, Path] = {}
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         path = Path(pattern).expanduser()
@@ -31,10 +34,12 @@ def find_files(key: str, patterns: str | list[str] | None, file_format: str) -> 
         found = [file for match in matches for file in _within(match, f".{file_format}")]
         if not found:
             cause = "has no data files" if path.exists() else "does not exist, and matches no file"
-            raise FileNotFoundError(f"{key}: {pattern} {cause}")
+            raise MissingFileError(f"{key}: {pattern} {cause}")
         for file in sorted(found, key=_natural_order):
             if not file.is_file():
-                raise ValueError(f"{key}: {file} is not a regular file that can be read again")
+                raise InvalidValueError(
+                    f"{key}: {file} is not a regular file that can be read again"
+                )
             if file.suffix in (".npy", ".npz"):
                 file = file.with_name(npy.stem(file) + npy.PARTS[0])
             files.setdefault(file.resolve(), file)
@@ -88,9 +93,9 @@ class Files:
         if empty:
             raise self._no_rows()
 
-    def _no_rows(self) -> ValueError:
+    def _no_rows(self) -> InvalidValueError:
         others = " or in the files after it" if len(self._files) > 1 else ""
-        return ValueError(f"there are no rows in {self._files[0].path}{others}")
+        return InvalidValueError(f"there are no rows in {self._files[0].path}{others}")
 
     def _load(self, file: File, block: Block, which: np.ndarray) -> Rows:
         config, prepared = self._config, isinstance(file, npy.NpyFile)
@@ -109,9 +114,9 @@ class Files:
                 bags.append(to_bags(column, rows, feature.ids or mode, feature))
         except BadValueError as error:
             place = block.place(int(which[error.index]))
-            raise ValueError(f"{file.path}, {place}, column {name!r}: {error}") from None
+            raise InvalidValueError(f"{file.path}, {place}, column {name!r}: {error}") from None
         except pa.ArrowNotImplementedError:
-            raise ValueError(
+            raise InvalidValueError(
                 f"{file.path}, column {name!r}: values of type {column.type} cannot be used here"
             ) from None
         dense.view(np.int32)[...] *= ~np.isnan(dense)  # NaN to 0, without a branch

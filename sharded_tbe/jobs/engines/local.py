@@ -7,10 +7,12 @@ from planners import Plan
 from sharded_tbe import Table, TableBatchedEmbedding
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
-from sharded_tbe.jobs.engines.base import Engine, module_options
+from sharded_tbe.jobs.engines.base import Engine, leave_unset, module_options
 
 
 class LocalEngine(Engine):
+    """Runs a job in one process, without TorchRec."""
+
     tables: TableBatchedEmbedding
 
     def __init__(self, job: Job, plan: Plan, device: torch.device) -> None:
@@ -22,7 +24,7 @@ class LocalEngine(Engine):
                 plan.tables[name].placement,
                 plan.tables[name].cache_fraction,
                 frozen=table.frozen,
-                init=lambda weights: None,
+                init=leave_unset,
             )
             for name, table in job.tables.items()
         ]
@@ -37,13 +39,13 @@ class LocalEngine(Engine):
         )
         self.modules = [self.tables]
 
-    def prepare(self, batch: Batch, prefetch: bool) -> tuple[Tensor, Tensor]:
+    def prepare(self, batch: Batch, prefetch: bool) -> Batch:
         if prefetch:
             self.tables.prefetch(batch.indices, batch.offsets)
-        return batch.indices, batch.offsets
+        return batch
 
-    def lookup(self, prepared: tuple[Tensor, Tensor]) -> Tensor:
-        return self.tables(*prepared)
+    def lookup(self, prepared: Batch) -> Tensor:
+        return self.tables(prepared.indices, prepared.offsets)
 
     def set_learning_rate(self, lr: float) -> None:
         self.tables.set_learning_rate(lr)

@@ -1,125 +1,123 @@
 """The deltas that a job writes as it trains."""
 
-from collections import deque
+import itertools
 from collections.abc import Iterator
-from itertools import chain
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from sharded_tbe._util.ranks import on_first_rank, together
+from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
-from sharded_tbe.jobs.engines.base import Engine, Shard
+from sharded_tbe.jobs.divergence import check_dense_model
+from sharded_tbe.jobs.export.contents import job_manifest, used_rows
 from sharded_tbe.jobs.ranks import Ranks
 from sharded_tbe.serving import files
-from sharded_tbe.serving.files import Manifest, Snapshot, StoredTable, Version
+from sharded_tbe.serving.files import Snapshot
+from sharded_tbe.serving.manifest import StoredTable, Version
 
-
-def outline(job: Job, version: Version, parent: Version | None = None) -> Manifest:
-    """The manifest of a job's export or delta, before any rows are written."""
-    tables = [
-        StoredTable(name=name, rows=table.rows, dim=table.dim, pooling=table.pooling)
-        for name, table in job.tables.items()
-    ]
-    return Manifest(
-        version=version,
-        parent=parent,
-        precision=job.export.precision,
-        features=list(job.features.items()),
-        tables=tables,
-    )
-
-
-def ids_by_feature(job: Job, batch: Batch) -> Iterator[tuple[str, Tensor]]:
-    """Each feature's table, and its ids in `batch`."""
-    bounds = batch.offsets[:: len(batch.labels)]
-    return zip(job.features.values(), batch.indices.split(bounds.diff().tolist()), strict=True)
+LOWEST_INT32 = torch.iinfo(torch.int32).min
 
 
 class DeltaWriter:
     """Names the versions of a job's weights, and writes the rows that differ between them.
 
     Every checkpoint falls on a version, so an export joins the chain of deltas there and no list
-    of changed rows needs saving. All ranks must make the same calls.
+    of changed rows needs saving. `saved_version` is what `end_version` returned for the checkpoint
+    that the job goes on from, or empty. All ranks must make the same calls.
     """
 
-    def __init__(self, job: Job, ranks: Ranks, engine: Engine, model: nn.Module) -> None:
-        self._job, self._ranks, self._engine, self._model = job, ranks, engine, model
+    def __init__(
+        self, job: Job, ranks: Ranks, shards: list[TableShard], model: nn.Module, saved_version: str
+    ) -> None:
+        self._job, self._ranks, self._model = job, ranks, model
+        self._shards = shards
         self._folder = job.output_dir / "deltas"
-        self._version = ranks.gather(Version.start())[0]
-        self._moved = False  # whether the weights may differ from `_version`
+        self._writes_deltas = job.export.delta_every is not None
+        # A flag for each row that this rank's batches have used since the last version.
         self._changed = {
             name: torch.zeros(table.rows, dtype=torch.uint8)
             for name, table in job.tables.items()
-            if job.export.delta_every
+            if self._writes_deltas
         }
+        if saved_version:
+            saved = Version.model_validate_json(saved_version)
+            self._version = on_first_rank(lambda: self._follow_deltas(saved), ranks.group)
+            self._weights_differ = self._version != saved
+        else:
+            self._version = on_first_rank(Version.start, ranks.group)
+            self._weights_differ = False
 
     def observe(self, batch: Batch) -> None:
         """Note a batch, in host memory, as it is trained."""
-        self._moved = True
-        for table, ids in ids_by_feature(self._job, batch) if self._changed else ():
+        self._weights_differ = True
+        if not self._writes_deltas:
+            return
+        for table, ids in used_rows(self._job, batch):
             if not self._job.tables[table].frozen:
                 self._changed[table].index_fill_(0, ids, 1)
 
-    def after_step(self, step: int) -> None:
-        if self._job.export.delta_every and step % self._job.export.delta_every == 0:
-            self.cut(step)
-
-    def cut(self, step: int) -> str:
-        """End a version here. Returns what a checkpoint of these weights must keep."""
-        if self._moved:
-            version = self._ranks.gather(self._version.next(step))[0]
-            if self._job.export.delta_every:
+    def end_version(self, step: int) -> str:
+        """Give the present weights a version. Returns what a checkpoint of them must keep."""
+        if self._weights_differ:
+            version = on_first_rank(lambda: self._version.next(step), self._ranks.group)
+            if self._writes_deltas:
                 self._write(version)
-            self._version, self._moved = version, False
+            self._version, self._weights_differ = version, False
         return self._version.model_dump_json()
 
-    def resume(self, saved: str) -> None:
-        """Continue from a checkpoint, given what `cut` returned for it.
+    def _follow_deltas(self, version: Version) -> Version:
+        """The last version that deltas lead to from `version`. Their rows count as changed.
 
-        Servers may have applied deltas that a crashed run wrote after that checkpoint. So those
-        stay, and the next delta follows them and holds their rows again.
+        Servers may have applied deltas that a crashed run wrote after its last checkpoint. So
+        those stay, and the next delta follows them and holds their rows again.
         """
-        version = Version.model_validate_json(saved)
-        with self._ranks.together():
-            if self._ranks.rank == 0 and self._job.export.delta_every and self._folder.is_dir():
-                for delta in map(Snapshot, files.deltas_after(self._folder, version)):
-                    if delta.manifest.parent == version:
-                        version = delta.manifest.version
-                        for name in self._changed.keys() & delta.tables.keys():
-                            self._changed[name][delta.ids(name)] = 1
-        self._version = self._ranks.gather(version)[0]
-        self._moved = self._version != Version.model_validate_json(saved)
+        if not self._writes_deltas or not self._folder.is_dir():
+            return version
+        for delta in map(Snapshot, files.deltas_after(self._folder, version)):
+            if delta.manifest.parent == version:
+                version = delta.manifest.version
+                for name in self._changed.keys() & delta.tables.keys():
+                    self._changed[name][delta.ids(name)] = 1
+        return version
 
     def _write(self, version: Version) -> None:
-        shards = self._engine.shards()
-        manifest = outline(self._job, version, self._version)
-        chunks = [self._rows(table, shards) for table in manifest.tables]
-        with self._ranks.together():
+        # The rows are checked as they are quantized.
+        with together(self._ranks.group):
+            check_dense_model(self._model, version.step)
+        manifest = job_manifest(self._job, version, parent=self._version)
+        chunks = [self._changed_rows(table) for table in manifest.tables]
+        with together(self._ranks.group):
             try:
-                if self._ranks.rank == 0:
+                if self._ranks.is_first:
                     path = self._folder / files.delta_name(version)
                     files.write(path, manifest, chunks, self._model.state_dict())
             finally:
-                deque(chain(*chunks), maxlen=0)  # every rank joins every collective
+                # Making a chunk is a collective, so every rank makes all of them, even the first
+                # rank after its write has failed.
+                for _ in itertools.chain.from_iterable(chunks):
+                    pass
 
-    def _rows(self, table: StoredTable, shards: list[Shard]) -> Iterator[tuple[Tensor, Tensor]]:
-        """The table's changed rows, put together from every rank's shards, a part at a time."""
-        changed = self._changed[table.name]
-        all_ids = self._largest(changed).nonzero().flatten()
-        changed.zero_()
-        for ids in all_ids.split(table.part_rows) if len(all_ids) else ():
-            # Bit patterns, from the lowest, so that the maximum is exactly the owner's value.
-            bits = torch.full((len(ids), table.dim), -(2**31), dtype=torch.int32)
-            for name, row, column, weights in shards:
-                if name == table.name:
-                    mine = (ids >= row) & (ids < row + len(weights))
-                    values = weights.detach()[ids[mine] - row].float().cpu()
-                    bits[mine, column : column + values.shape[1]] = values.view(torch.int32)
-            yield ids, self._largest(bits).view(torch.float32)
+    def _changed_rows(self, table: StoredTable) -> Iterator[tuple[Tensor, Tensor]]:
+        """The ids and the values of the rows that changed on any rank, a part at a time."""
+        flags = self._changed[table.name]
+        changed = self._ranks.maximum(flags).nonzero().flatten()
+        flags.zero_()
+        own_shards = [shard for shard in self._shards if shard.name == table.name]
+        for start in range(0, len(changed), table.part_rows):
+            ids = changed[start : start + table.part_rows]
+            yield ids, self._gather_rows(ids, table.dim, own_shards)
 
-    def _largest(self, values: Tensor) -> Tensor:
-        if self._ranks.size > 1:
-            dist.all_reduce(values, dist.ReduceOp.MAX, group=self._ranks.group)
-        return values
+    def _gather_rows(self, ids: Tensor, dim: int, shards: list[TableShard]) -> Tensor:
+        """The rows `ids` in fp32, put together from every rank's shards of one table."""
+        # A rank sends the lowest bit pattern for what it does not hold, so that the maximum over
+        # the ranks is exactly the owner's value.
+        bits = torch.full((len(ids), dim), LOWEST_INT32, dtype=torch.int32)
+        for shard in shards:
+            height, width = shard.weight.shape
+            local_ids = ids - shard.row_offset
+            held = (local_ids >= 0) & (local_ids < height)
+            values = shard.read_rows(local_ids[held]).float().cpu()
+            bits[held, shard.column_offset : shard.column_offset + width] = values.view(torch.int32)
+        return self._ranks.maximum(bits).view(torch.float32)

@@ -1,207 +1,216 @@
 """The one train loop, for every engine."""
 
 import contextlib
-import dataclasses
 import itertools
-import json
-import math
 import signal
-import threading
 import time
-from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
 
+from sharded_tbe._util.ranks import on_first_rank, together
+from sharded_tbe.jobs import output
 from sharded_tbe.jobs.data import Batch, Dataset
 from sharded_tbe.jobs.data.dataset import Split
 from sharded_tbe.jobs.export.deltas import DeltaWriter
-from sharded_tbe.jobs.ranks import launched_ranks
-from sharded_tbe.jobs.training import resume
-from sharded_tbe.jobs.training.reporting import Reporter, Silent, write_text
+from sharded_tbe.jobs.metrics import Metrics
+from sharded_tbe.jobs.signals import StopRequests
+from sharded_tbe.jobs.training import resume, saving
+from sharded_tbe.jobs.training.reporting import Reporter
 from sharded_tbe.jobs.training.resume import Progress
+from sharded_tbe.jobs.training.statistics import TrainingStatistics
 from sharded_tbe.jobs.training.trainer import Trainer
 
 
-@contextlib.contextmanager
-def _noting_signals(caught: list[int]) -> Iterator[None]:
-    """Hold SIGTERM and Ctrl-C in `caught` instead of dying. A second Ctrl-C does interrupt."""
+class TrainLoop:
+    """A job's steps, and the reports, evaluations and checkpoints that fall between them.
 
-    def note(number: int, frame: object) -> None:
-        # torchrun repeats to its ranks the Ctrl-C that they may have had from the terminal.
-        if number == signal.SIGINT and caught and not launched_ranks():
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                stack.callback(signal.signal, number, signal.signal(number, note))
-        yield
-    caught.clear()
-
-
-class Loop:
-    """Steps, and the reports, evaluations and checkpoints that fall between them."""
+    It goes on from `progress`, which it keeps up to date. Every rank runs one.
+    """
 
     def __init__(
-        self, trainer: Trainer, dataset: Dataset, reporter: Reporter | Silent, progress: Progress
+        self,
+        trainer: Trainer,
+        dataset: Dataset,
+        reporter: Reporter,
+        progress: Progress,
+        stop_requests: StopRequests,
     ) -> None:
-        self.trainer, self.dataset, self.reporter = trainer, dataset, reporter
-        self.job, self.ranks, self.progress = trainer.job, trainer.ranks, progress
-        self.deltas = DeltaWriter(self.job, self.ranks, trainer.engine, trainer.model)
-        if progress.step:
-            self.deltas.resume(progress.version)
-            reporter.say(f"Resuming from step {progress.step:,} in {self.job.output_dir}")
-        self._epoch_rows = dataset.rows("train")
-        self._first_step = self._saved_step = progress.step
-        self._caught: list[int] = []
-        self._evaluated: tuple[int, dict[str, float | None]] = (-1, {})
-        self._start_window()
+        self._trainer, self._job, self._ranks = trainer, trainer.job, trainer.ranks
+        self._dataset = dataset
+        self._reporter = reporter
+        self._progress = progress
+        self._stop_requests = stop_requests
+        self._deltas = DeltaWriter(
+            self._job, self._ranks, trainer.engine.shards(), trainer.model, progress.version
+        )
+        self._first_step = progress.step
+        self._saved_step = progress.step
+        self._evaluated_step: int | None = None
+        self._metrics: Metrics = {}
+        self._warned_of_slow_save = False
+        self._statistics = TrainingStatistics(trainer)
 
     def run(self) -> dict[str, Any] | signal.Signals:
-        job, progress = self.job, self.progress
-        with _noting_signals(self._caught), contextlib.closing(self._steps()) as steps:
+        """Train and evaluate. Returns the job's results, or the signal that stopped it."""
+        with contextlib.closing(self._steps()) as steps:
             for step in steps:
-                self.deltas.after_step(step)
-                if step % job.train.log_every == 0:
-                    self._report()
-                if job.train.eval_every and step % job.train.eval_every == 0:
-                    self._evaluate()
-                if job.checkpoint.every and step % job.checkpoint.every == 0:
-                    self._save()
-                if number := self._signal():
-                    self._save()
-                    self.reporter.say(
-                        f"Stopped by {signal.Signals(number).name}, with a checkpoint of step "
-                        f"{step:,} in {job.output_dir}"
-                    )
-                    return signal.Signals(number)
-            self.deltas.cut(progress.step)
-            if job.checkpoint.at_end:
-                self._save()
-        if progress.step == self._first_step:
-            self.reporter.say(
+                self._after_step(step)
+                if cause := self._stop_signal():
+                    return self._stop(cause)
+        self._deltas.end_version(self._progress.step)
+        if self._job.checkpoint.at_end:
+            self._save()
+        if self._progress.step == self._first_step:
+            self._reporter.say(
                 "That checkpoint had finished the job, so it is only evaluated. To train, raise "
                 "the job's length, choose another output_dir, or set checkpoint.resume=false."
             )
-        results = {
-            **self._evaluate(),
-            "step": progress.step,
-            "resumed_from": self._first_step or None,
-            "engine": job.engine,
-            "device": self.ranks.device.type,
-            "ranks": self.ranks.size,
-        }
-        path = job.output_dir / "metrics.json"
-        with self.ranks.together():
-            if self.ranks.rank == 0:
-                write_text(path, json.dumps(results, indent=2) + "\n")
-        self.reporter.say(f"Wrote {path}")
-        return results
-
-    def _signal(self) -> int:
-        """The number of a signal that any rank has caught, or 0."""
-        return self.ranks.max(max(self._caught, default=0))
-
-    def _batches(self, split: Split, epochs: range, start: int) -> Generator[Batch, None, None]:
-        ranks = self.ranks
-        for epoch in epochs:
-            batches = self.dataset.batches(
-                split,
-                rank=ranks.rank,
-                world_size=ranks.size,
-                start=start if epoch == epochs[0] else 0,
-                epoch=epoch,
-                pin_for=ranks.device,
-            )
-            with contextlib.closing(batches):
-                while True:
-                    with ranks.together():  # a bad line stops the ranks that did not read it too
-                        batch = next(batches, None)
-                    if batch is None:
-                        break
-                    yield batch
+        self._evaluate()
+        if cause := self._stop_signal():
+            return self._stop(cause)
+        return self._write_results()
 
     def _steps(self) -> Generator[int, None, None]:
         """Train, and yield the number of each update once it is applied."""
-        config, trainer, progress = self.job.train, self.trainer, self.progress
-        epochs = range(progress.epoch, config.epochs)
-        with contextlib.closing(self._batches("train", epochs, progress.position)) as batches:
-            queue = trainer.ahead(batches)
-            while progress.step < (config.max_steps or math.inf) and progress.epoch < epochs.stop:
+        trainer, progress = self._trainer, self._progress
+        epoch_rows = self._dataset.rows("train")
+        with contextlib.closing(self._training_batches()) as batches:
+            prefetched = trainer.prefetched(batches)
+            while not self._is_finished():
                 trainer.begin_step(progress.step + 1)
-                rows = self._rows
-                for ready in itertools.islice(queue, config.accumulate):
-                    self._loss += trainer.backward(ready)
-                    self._rows += ready.host.global_rows
-                    self.deltas.observe(ready.host)
-                    ended, progress.position = divmod(ready.host.position, self._epoch_rows)
-                    progress.epoch += ended
-                    del ready
-                if self._rows == rows:  # the data has fewer rows than when the job was saved
-                    break
+                rows_before = self._statistics.rows
+                for batch in itertools.islice(prefetched, self._job.train.accumulate):
+                    self._statistics.add(trainer.backward(batch), batch.on_host.global_rows)
+                    self._deltas.observe(batch.on_host)
+                    epochs_ended, progress.position = divmod(batch.on_host.position, epoch_rows)
+                    progress.epoch += epochs_ended
+                    del batch  # This frees its device memory before the next one is prepared.
+                if self._statistics.rows == rows_before:
+                    break  # The data has fewer rows than when the job was saved.
                 trainer.finish_step()
                 progress.step += 1
-                rows = progress.epoch * self._epoch_rows + progress.position
-                self.reporter.advance(progress.step, rows)
+                rows_trained = progress.epoch * epoch_rows + progress.position
+                self._reporter.advance(progress.step, rows_trained)
                 yield progress.step
 
-    def _cache_counts(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for stats in (module.cache_stats() for module in self.trainer.engine.modules):
-            names = (field.name for field in dataclasses.fields(stats) if field.name != "tables")
-            counts.update({f"cache_{name}": getattr(stats, name) for name in names})
-        return counts
+    def _is_finished(self) -> bool:
+        config, progress = self._job.train, self._progress
+        has_all_steps = config.max_steps is not None and progress.step >= config.max_steps
+        return has_all_steps or progress.epoch >= config.epochs
 
-    def _start_window(self) -> None:
-        self._loss = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        self._rows, self._counts, self._started = 0, self._cache_counts(), time.perf_counter()
+    def _training_batches(self) -> Generator[Batch, None, None]:
+        start = self._progress.position
+        for epoch in range(self._progress.epoch, self._job.train.epochs):
+            yield from self._batches("train", epoch, start)
+            start = 0
+
+    def _batches(
+        self, split: Split, epoch: int = 0, start: int = 0
+    ) -> Generator[Batch, None, None]:
+        """This rank's share of one pass over a split."""
+        ranks = self._ranks
+        batches = self._dataset.batches(
+            split,
+            rank=ranks.rank,
+            world_size=ranks.size,
+            start=start,
+            epoch=epoch,
+            pin_for=ranks.device,
+        )
+        with contextlib.closing(batches):
+            while True:
+                # A bad line also stops the ranks that did not read it.
+                with together(ranks.group):
+                    batch = next(batches, None)
+                if batch is None:
+                    return
+                yield batch
+
+    def _after_step(self, step: int) -> None:
+        job = self._job
+        if _is_due(step, job.export.delta_every):
+            self._deltas.end_version(step)
+        if _is_due(step, job.train.log_every):
+            self._report()
+        if _is_due(step, job.train.eval_every):
+            self._evaluate()
+        if _is_due(step, job.checkpoint.every):
+            self._save()
+
+    def _stop_signal(self) -> signal.Signals | None:
+        """A signal that any rank has received."""
+        number = int(self._ranks.maximum(torch.tensor(int(self._stop_requests.first or 0))))
+        return signal.Signals(number) if number else None
+
+    def _stop(self, cause: signal.Signals) -> signal.Signals:
+        self._save()
+        self._reporter.say(
+            f"Stopped by {cause.name}, with a checkpoint of step {self._progress.step:,} in "
+            f"{self._job.output_dir}"
+        )
+        return cause
 
     def _report(self) -> None:
-        """Report the training since the last report. Only here does the host wait for a step."""
-        if not self._rows:
+        """Report the training since the last report. A job whose loss has diverged stops here."""
+        if not self._statistics.rows:
             return
-        mine = Counter({key: n - self._counts[key] for key, n in self._cache_counts().items()})
-        parts = self.ranks.gather((float(self._loss), mine))
-        seconds, step = time.perf_counter() - self._started, self.progress.step
-        loss = sum(loss for loss, _ in parts) / self._rows
-        if not math.isfinite(loss):
-            raise ValueError(f"the loss is {loss} by step {step:,}; try lower learning rates")
-        values = {
-            "loss": loss,
-            "rows_per_second": self._rows / seconds,
-            "lr_factor": self.job.optimizer.schedule.factor(step),
-        }
-        counts: Counter[str] = Counter()
-        for _, part in parts:
-            counts.update(part)
-        if counts["cache_unique_ids"]:
-            hits = 1 - counts["cache_unique_misses"] / counts["cache_unique_ids"]
-            values |= {"cache_hit_rate": hits, **counts}
-        with self.ranks.together():
-            self.reporter.record("train", step, values)
-        self._start_window()
+        step = self._progress.step
+        values = self._statistics.summary(step)
+        with together(self._ranks.group):
+            self._reporter.record("train", step, values)
+        self._restart_statistics()
 
-    def _evaluate(self) -> dict[str, float | None]:
-        step = self.progress.step
-        if self._evaluated[0] != step:
-            self._report()
-            with contextlib.closing(self._batches("eval", range(1), 0)) as batches:
-                # A signal leaves little time for the checkpoint, so it cuts the evaluation short.
-                until_signal = itertools.takewhile(lambda _: not self._signal(), batches)
-                self._evaluated = step, self.trainer.evaluate(until_signal)
-            if not self._signal():
-                with self.ranks.together():
-                    self.reporter.record("eval", *self._evaluated)
-            self._start_window()
-        return self._evaluated[1]
+    def _restart_statistics(self) -> None:
+        """Leave the time and the lookups until now out of the next report."""
+        self._statistics = TrainingStatistics(self._trainer)
+
+    def _evaluate(self) -> None:
+        step = self._progress.step
+        if self._evaluated_step == step:
+            return
+        self._report()
+        with contextlib.closing(self._batches("eval")) as batches:
+            # A signal leaves little time for the checkpoint, so it cuts the evaluation short.
+            until_signal = itertools.takewhile(lambda _: not self._stop_signal(), batches)
+            metrics = self._trainer.evaluate(until_signal)
+        if not self._stop_signal():
+            self._evaluated_step, self._metrics = step, metrics
+            with together(self._ranks.group):
+                self._reporter.record("eval", step, metrics)
+        self._restart_statistics()
 
     def _save(self) -> None:
-        if self._saved_step != self.progress.step:
-            self._report()  # a job that has diverged stops here, and keeps its good checkpoints
-            self.progress.version = self.deltas.cut(self.progress.step)
-            resume.save(self.trainer, self.progress)
-            self._saved_step = self.progress.step
-            self._start_window()
+        progress = self._progress
+        if self._saved_step == progress.step:
+            return
+        self._report()
+        started = time.monotonic()
+        saving.check_finite(self._trainer, progress.step)
+        progress.version = self._deltas.end_version(progress.step)
+        resume.save(self._trainer, progress)
+        self._saved_step = progress.step
+        warning = saving.slow_save_warning(time.monotonic() - started)
+        if warning and not self._warned_of_slow_save:
+            self._reporter.warn(warning)
+            self._warned_of_slow_save = True
+        self._restart_statistics()
+
+    def _write_results(self) -> dict[str, Any]:
+        results = {
+            **self._metrics,
+            "step": self._progress.step,
+            "resumed_from": self._first_step or None,
+            "engine": self._job.engine,
+            "device": self._ranks.device.type,
+            "ranks": self._ranks.size,
+        }
+        path = self._job.output_dir / output.RESULTS
+        on_first_rank(lambda: output.write_json(path, results), self._ranks.group)
+        self._reporter.say(f"Wrote {path}")
+        return results
+
+
+def _is_due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

@@ -1,10 +1,9 @@
 """Reports of a running job: the progress display, JSON Lines and TensorBoard."""
 
-import contextlib
 import json
-import os
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from rich import progress
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from sharded_tbe._util.files import write_file, writing
+from sharded_tbe.jobs import output
 from sharded_tbe.jobs.config.job import Job
 
 LABELS = {
@@ -24,62 +25,45 @@ LABELS = {
     "normalized_entropy": "NE {:.4f}",
     "calibration": "calibration {:.3f}",
 }
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name `path` in the error of a failed write, which by itself names no file."""
-    try:
-        yield
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace a file all at once."""
-    partial = path.with_name(path.name + ".partial")
-    with writing(path):
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def summarize(values: Mapping[str, Any]) -> str:
-    known = (key for key in LABELS if values.get(key) is not None)
-    return ", ".join(LABELS[key].format(values[key]) for key in known)
-
-
-class Silent:
-    """The reporter of every rank but 0."""
-
-    def say(self, text: str) -> None: ...
-
-    def advance(self, step: int, rows: int) -> None: ...
-
-    def record(self, split: str, step: int, values: Mapping[str, Any]) -> None: ...
+# Our event files end in the time. Those of other writers go on with the name of a host.
+_OWN_EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}")
+_STEP_OF_LINE = re.compile(rb'\{"split": "\w+", "step": (?P<step>\d+)')
 
 
 class Reporter:
-    """Rank 0's reports. Those after `step`, from a run that was killed, are dropped first."""
+    """Receives a job's reports. This base class, which every rank but 0 has, drops them."""
+
+    def say(self, text: str) -> None:
+        """Show a line."""
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def advance(self, step: int, rows: int) -> None:
+        """Show that the job has finished `step`, and has trained on `rows` rows in all."""
+
+    def record(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        """Show and store the figures of training or of an evaluation."""
+
+    def close(self) -> None:
+        """Give the terminal back."""
+
+
+class FirstRankReporter(Reporter):
+    """Reports to the terminal and into `output_dir`, for a job that goes on from `step`.
+
+    A run that was killed may have reported later steps. Those reports are dropped first.
+    """
 
     def __init__(self, job: Job, step: int, total_rows: int) -> None:
-        self._lines = job.output_dir / "metrics.jsonl"
-        lines = self._lines.read_text().splitlines(True) if step and self._lines.exists() else []
-        kept = (line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= step)
-        write_text(self._lines, "".join(kept))
-        events = job.output_dir / "tensorboard"
-        if not step:
-            for old in events.glob("events.out.tfevents.*"):
-                old.unlink()
-        self._events = events / f"events.out.tfevents.{time.time():.6f}"
-        self._tensorboard = job.train.tensorboard
-        self._add_event(file_version="brain.Event:2")
-        self._add_event(step=step + 1, session_log={"status": "START"})  # hides later steps
+        self._logs: list[JsonLinesLog | TensorBoardLog] = [
+            JsonLinesLog(job.output_dir / output.REPORTS, step)
+        ]
+        events_folder = job.output_dir / "tensorboard"
+        if step == 0:
+            _delete_own_events(events_folder)
+        if job.train.tensorboard:
+            self._logs.append(TensorBoardLog(events_folder, step))
         self._bar = progress.Progress(
             progress.TextColumn("step {task.fields[step]:,}"),
             progress.BarColumn(bar_width=10),
@@ -99,25 +83,72 @@ class Reporter:
         self._bar.update(self._task, completed=rows, step=step)
 
     def record(self, split: str, step: int, values: Mapping[str, Any]) -> None:
-        with writing(self._lines), self._lines.open("a") as file:
-            file.write(json.dumps({"split": split, "step": step, **values}) + "\n")
-        known = {key: value for key, value in values.items() if value is not None}
-        scalars = [{"tag": f"{split}/{key}", "simple_value": n} for key, n in known.items()]
-        self._add_event(step=step, summary={"value": scalars})
+        for log in self._logs:
+            log.record(split, step, values)
         if split == "train" and not self._bar.disable:
-            self._bar.update(self._task, description=summarize(values))
+            self._bar.update(self._task, description=_summary(values))
         else:
-            self.say(f"step {step:,} {split}: {summarize(values) or 'no rows'}")
+            self.say(f"step {step:,} {split}: {_summary(values) or 'no rows'}")
 
     def close(self) -> None:
         if not self._bar.disable:
             self._bar.stop()
 
+
+class JsonLinesLog:
+    """A file with a line for each report. It keeps those of earlier runs up to `step`."""
+
+    def __init__(self, path: Path, step: int) -> None:
+        self._path = path
+        lines = path.read_bytes().splitlines(keepends=True) if step and path.exists() else []
+        write_file(path, b"".join(line for line in lines if _stays(line, step)))
+
+    def record(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        with writing(self._path), self._path.open("a") as file:
+            file.write(json.dumps({"split": split, "step": step, **values}) + "\n")
+
+
+class TensorBoardLog:
+    """A new event file in `folder`, which hides the events of earlier runs after `step`.
+
+    `SummaryWriter` would write it on a thread, which dies with a traceback on a full disk.
+    """
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}"
+        self._add_event(file_version="brain.Event:2")
+        self._add_event(step=step + 1, session_log={"status": "START"})
+
+    def record(self, split: str, step: int, values: Mapping[str, Any]) -> None:
+        scalars = [
+            {"tag": f"{split}/{key}", "simple_value": value}
+            for key, value in values.items()
+            if value is not None
+        ]
+        self._add_event(step=step, summary={"value": scalars})
+
     def _add_event(self, **fields: Any) -> None:
-        """Not through `SummaryWriter`, whose thread dies with a traceback on a full disk."""
-        if self._tensorboard:
-            with writing(self._events):
-                self._events.parent.mkdir(exist_ok=True)
-                with self._events.open("ab") as file:
-                    event = Event(wall_time=time.time(), **fields)
-                    RecordWriter(file).write(event.SerializeToString())
+        with writing(self._path):
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                event = Event(wall_time=time.time(), **fields)
+                RecordWriter(file).write(event.SerializeToString())
+
+
+def _stays(line: bytes, last_step: int) -> bool:
+    """Whether a line is whole, and is not the report of a step after `last_step`."""
+    report = _STEP_OF_LINE.match(line)
+    return line.endswith(b"\n") and (report is None or int(report["step"]) <= last_step)
+
+
+def _delete_own_events(folder: Path) -> None:
+    if folder.is_symlink():
+        return  # Other jobs may write to the same place.
+    for path in folder.glob("events.*"):
+        if _OWN_EVENT_FILE.fullmatch(path.name) and not path.is_symlink():
+            path.unlink()
+
+
+def _summary(values: Mapping[str, Any]) -> str:
+    known = (key for key in LABELS if values.get(key) is not None)
+    return ", ".join(LABELS[key].format(values[key]) for key in known)

@@ -12,63 +12,56 @@ from torch import Tensor, nn
 
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
-from sharded_tbe.jobs.engines.base import Engine, derive_seed
-from sharded_tbe.jobs.metrics import ClickMetrics
+from sharded_tbe.jobs.engines.base import Engine
+from sharded_tbe.jobs.metrics import ClickMetrics, Metrics
+from sharded_tbe.jobs.models.forward import DenseForward
 from sharded_tbe.jobs.ranks import Ranks
+from sharded_tbe.jobs.training.seeding import derive_seed
+
+HIGH_PRIORITY = -1  # CUDA runs the work of a stream with a lower number first.
 
 
-class Ready(NamedTuple):
-    """A batch as it was read and on the device, and the engine's work on its ids."""
+class PrefetchedBatch(NamedTuple):
+    """A batch as it was read, its copy on the device, and the engine's work on its ids."""
 
-    host: Batch
-    batch: Batch
+    on_host: Batch
+    on_device: Batch
     prepared: Any
+    # On a GPU, the side stream has made the copy and done that work once this has happened.
+    event: torch.cuda.Event | None
 
 
 class Trainer:
+    """Trains the dense model and an engine's tables on one rank.
+
+    A step is `begin_step`, then `backward` for each of its batches, then `finish_step`.
+    """
+
     def __init__(self, job: Job, model: nn.Module, engine: Engine, ranks: Ranks) -> None:
         self.job, self.engine, self.ranks = job, engine, ranks
         device = ranks.device
         self.model = model.to(device)
         self.optimizer = job.optimizer.dense.build(list(model.parameters()))
-        self._replicas = nn.parallel.DistributedDataParallel(model) if ranks.size > 1 else model
+        self._replicated = nn.parallel.DistributedDataParallel(model) if ranks.size > 1 else model
+        self._forward = DenseForward(job, device, autocast=job.train.precision == "bfloat16")
         self._generators = [torch.default_generator]
-        self._stream = None
+        self._side_stream = None
         if device.type == "cuda":
             self._generators.append(torch.cuda.default_generators[device.index])
-            self._stream = torch.cuda.Stream(device, priority=-1)
+            self._side_stream = torch.cuda.Stream(device, priority=HIGH_PRIORITY)
             torch.backends.cuda.matmul.allow_tf32 = job.train.precision == "tf32"
-        # Engines only sum, so that one module and one cache serve tables of both poolings.
-        means = torch.tensor([job.tables[t].pooling == "mean" for t in job.features.values()])
-        dims = torch.tensor(list(job.feature_dims.values()))
-        self._means = means[:, None].to(device) if means.any() else None
-        self._column_features = torch.repeat_interleave(dims).to(device)
 
-    def ahead(self, batches: Iterable[Batch]) -> Iterator[Ready]:
+    def prefetched(self, batches: Iterable[Batch]) -> Iterator[PrefetchedBatch]:
         """Yield each batch once the next `train.prefetch` are on their way, on a side stream."""
-        depth, stream = self.job.train.prefetch, self._stream
-        queue: collections.deque[tuple[Ready, Any]] = collections.deque()
-
-        def take() -> Ready:
-            ready, event = queue.popleft()
-            if event is not None:
-                torch.cuda.current_stream().wait_event(event)
-                ready.batch.record_stream(torch.cuda.current_stream())
-            return ready
-
-        if stream is not None:
-            stream.wait_stream(torch.cuda.current_stream())
-        for host in batches:
-            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-                batch = host.to(self.ranks.device, non_blocking=True)
-                prepared = self.engine.prepare(batch, prefetch=depth > 0)
-            event = None if stream is None else stream.record_event()
-            queue.append((Ready(host, batch, prepared), event))
-            del batch, prepared
-            if len(queue) > depth:
-                yield take()
+        queue: collections.deque[PrefetchedBatch] = collections.deque()
+        if self._side_stream is not None:
+            self._side_stream.wait_stream(torch.cuda.current_stream())
+        for batch in batches:
+            queue.append(self._start(batch))
+            if len(queue) > self.job.train.prefetch:
+                yield _awaited(queue.popleft())
         while queue:
-            yield take()
+            yield _awaited(queue.popleft())
 
     def begin_step(self, step: int) -> None:
         """Set what depends on the update's number alone, so that a resumed job repeats it."""
@@ -77,13 +70,14 @@ class Trainer:
         self.engine.set_learning_rate(config.tables.lr * factor)
         for group in self.optimizer.param_groups:
             group["lr"] = config.dense.lr * factor
-        for generator in self._generators:  # for dropout in a user's model
+        # A user's model may draw random numbers, as dropout does.
+        for generator in self._generators:
             generator.manual_seed(derive_seed(self.job.seed, step, self.ranks.rank))
 
-    def backward(self, ready: Ready) -> Tensor:
+    def backward(self, batch: PrefetchedBatch) -> Tensor:
         """Add a batch's gradients to the step, and return this rank's summed loss."""
-        logits = self._logits(self._replicas, ready)
-        labels = ready.batch.labels[: len(logits)]
+        logits = self._logits(self._replicated, batch)
+        labels = batch.on_device.labels[: len(logits)]
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
         # Every row weighs the same, in a short batch too. DDP and TorchRec average over ranks.
         rows = self.job.data.batch_size * self.job.train.accumulate
@@ -91,6 +85,7 @@ class Trainer:
         return loss.detach()
 
     def finish_step(self) -> None:
+        # The job's last step may have fewer batches than the tables wait for.
         for module in self.engine.modules:
             if module.pending_gradients:
                 module.apply_gradients()
@@ -98,30 +93,30 @@ class Trainer:
         self.optimizer.zero_grad()
 
     @torch.no_grad()
-    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float | None]:
+    def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         metrics = ClickMetrics()
         self.model.eval()
-        for ready in self.ahead(itertools.islice(batches, self.job.train.eval_batches)):
-            logits = self._logits(self.model, ready)
-            metrics.update(logits, ready.host.labels[: len(logits)])
+        for batch in self.prefetched(itertools.islice(batches, self.job.train.eval_batches)):
+            logits = self._logits(self.model, batch)
+            metrics.update(logits, batch.on_host.labels[: len(logits)])
         self.model.train()
         return metrics.compute(self.ranks)
 
-    def _logits(self, model: nn.Module, ready: Ready) -> Tensor:
-        batch, pooled = ready.batch, self.engine.lookup(ready.prepared)
-        if self._means is not None:
-            lengths = batch.lengths.view(len(self._means), -1).clamp(min=1)
-            pooled = pooled / torch.where(self._means, lengths, 1).T[:, self._column_features]
-        dense = batch.dense
-        if batch.rows < len(dense):  # the rest is padding
-            dense, pooled = dense[: batch.rows], pooled[: batch.rows]
-        autocast = self.job.train.precision == "bfloat16"
-        with torch.autocast(dense.device.type, torch.bfloat16, enabled=autocast):
-            logits = model(dense, pooled)
-        if not isinstance(logits, Tensor) or logits.shape not in ((batch.rows,), (batch.rows, 1)):
-            got = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
-            raise ValueError(
-                f"model.type: {self.job.model.type} must return one logit for each of a batch's "
-                f"{batch.rows} rows, not {got}"
-            )
-        return logits.flatten().float()
+    def _start(self, batch: Batch) -> PrefetchedBatch:
+        stream = self._side_stream
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            on_device = batch.to(self.ranks.device, non_blocking=True)
+            prepared = self.engine.prepare(on_device, prefetch=self.job.train.prefetch > 0)
+        event = None if stream is None else stream.record_event()
+        return PrefetchedBatch(batch, on_device, prepared, event)
+
+    def _logits(self, model: nn.Module, batch: PrefetchedBatch) -> Tensor:
+        return self._forward(model, batch.on_device, self.engine.lookup(batch.prepared))
+
+
+def _awaited(batch: PrefetchedBatch) -> PrefetchedBatch:
+    """`batch`, made safe to use on the current stream."""
+    if batch.event is not None:
+        torch.cuda.current_stream().wait_event(batch.event)
+        batch.on_device.record_stream(torch.cuda.current_stream())
+    return batch

@@ -15,8 +15,8 @@ from sharded_tbe.jobs.data import Dataset
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.metrics import ClickMetrics
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.training.resume import latest_checkpoint
-from sharded_tbe.serving import Lookup, files
+from sharded_tbe.jobs.training.retention import latest_checkpoint
+from sharded_tbe.serving import Lookup, files, manifest
 from sharded_tbe.serving.files import Snapshot
 from tests.serving.oracle import stored
 
@@ -73,7 +73,7 @@ def assert_catches_up(lookup, job, first, *overrides):
 
 
 def test_the_command_reports_size_and_auc(job, capsys, monkeypatch):
-    monkeypatch.setattr(files, "PART_VALUES", 10_000)
+    monkeypatch.setattr(manifest, "PART_VALUES", 10_000)
     trained = train(job())
     export_command(job("export.precision=fp16"))
     report = json.loads((job().output_dir / "export.json").read_text())
@@ -88,7 +88,7 @@ def test_the_command_reports_size_and_auc(job, capsys, monkeypatch):
 
 def test_pruning_follows_uses_and_the_reported_auc_is_the_served_one(job, monkeypatch):
     pytest.importorskip("fbgemm_gpu")
-    monkeypatch.setattr(files, "PART_VALUES", 10_000)
+    monkeypatch.setattr(manifest, "PART_VALUES", 10_000)
     train(job())
     report = export(job("export.precision=int2", "export.min_uses=3"))
     dataset = Dataset(job().data, job().feature_rows)
@@ -180,7 +180,7 @@ def test_mistakes_are_named(job):
     for override in (*models, "data.ids=verbatim", "data.dense_transform=log"):
         with pytest.raises(ValueError, match=f"another model: {override.split('=')[0]} was"):
             export(job(override))
-    with pytest.raises(FileExistsError, match="no part of an export"):
+    with pytest.raises(FileExistsError, match="will not replace .*run, which is not empty"):
         export(job(f"export.path={job().output_dir}"))
     assert export(job("export.eval_rows=0"))["after"]["auc"] is None
 

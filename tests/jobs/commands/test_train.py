@@ -164,7 +164,7 @@ def test_a_users_model_with_dropout_trains_and_resumes(tmp_path, monkeypatch):
     whole, parts = small_job(tmp_path / "a", *model), small_job(tmp_path / "b", *model)
     train(small_job(tmp_path / "b", *model, "train.max_steps=4"))
     assert train(parts)["logloss"] == train(whole)["logloss"] < 0.69
-    with pytest.raises(ValueError, match=r"one logit for each .* 64 rows, not shape \[64, 2\]"):
+    with pytest.raises(ValueError, match=r"one logit for each .* 16 rows, not shape \[16, 2\]"):
         train(small_job(tmp_path / "c", model[0], "model.options.outputs=2"))
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sharded_tbe import optim
-from sharded_tbe.jobs.config.job import ScheduleConfig
+from sharded_tbe.jobs.config.optimizers import ScheduleConfig
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.reference import reference
 from tests.jobs.support import SMALL, small_job
@@ -101,7 +101,7 @@ def test_files_as_editors_save_them(tmp_path, saved):
         ("optimizer.tables.options.eps=tiny", "eps: Input should be a valid number"),
         ("model.options.width=3", "options are for your own module"),
         ("model.type=dlrn", "model.type: expected dlrm, dcn or package.module:Class"),
-        ("tables={a.b: {rows: 1}}", "letters, digits, _ and -"),
+        ("tables={'': {rows: 1}}", "1 to 1,000 characters"),
         ("checkpoint.resume=maybe", "checkpoint.resume: expected auto, true or false"),
         ("model=dcn", "model: expected a mapping"),
         ("train.epochs.first=1", "cannot set train.epochs.first"),

@@ -11,8 +11,9 @@ import time
 import pytest
 import torch
 
+from sharded_tbe.jobs import output
 from sharded_tbe.jobs.commands.train import train
-from sharded_tbe.jobs.training.resume import latest_checkpoint, own_output_dir
+from sharded_tbe.jobs.training.retention import latest_checkpoint
 from tests.jobs.commands.test_train import CLOSE, assert_matches_torch, on
 from tests.jobs.support import records, saved_weights, small_job, write_config
 
@@ -87,7 +88,7 @@ def test_sigkill_at_random_moments(tmp_path, start, never_stopped):
         if kills % 2:
             time.sleep(moments.uniform(0, 0.03))
         else:
-            wait_for(lambda: any(job.output_dir.glob("checkpoints/.*/*.distcp")), process)
+            wait_for(lambda: any(job.output_dir.glob("checkpoints/.*/**/*.distcp")), process)
         process.kill()
         assert finish(process) == -signal.SIGKILL
         kills += 1
@@ -194,5 +195,5 @@ def test_a_diverged_job_keeps_its_good_checkpoint(tmp_path):
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
     job = small_job(tmp_path)
-    with own_output_dir(job), pytest.raises(OSError, match="another job is running"):
+    with output.locked(job.output_dir), pytest.raises(OSError, match="another job is running"):
         train(job)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import DataConfig
 
 BLOCK_ROWS = 16_384
@@ -57,11 +58,11 @@ def find_columns(wanted: Sequence[str], names: Sequence[str], where: object) -> 
         found = [i for i, name in enumerate(names) if name == column]
         found = found or [i for i, name in enumerate(folded) if name == fold(column)]
         if len(found) > 1:
-            raise ValueError(f"{where}: {len(found)} columns are named {column!r}")
+            raise InvalidValueError(f"{where}: {len(found)} columns are named {column!r}")
         if not found:
             close = difflib.get_close_matches(fold(column), folded, n=1)
             hint = f" Did you mean {names[folded.index(close[0])]!r}?" if close else ""
-            raise ValueError(
+            raise InvalidValueError(
                 f"{where}: there is no column {column!r}.{hint} "
                 f"The columns are {', '.join(map(repr, names)):.600}"
             )

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place
 
@@ -27,7 +28,7 @@ def stem(path: Path) -> str:
     for part in PARTS:
         if path.name.endswith(part):
             return path.name.removesuffix(part)
-    raise ValueError(f"{path}: the name must end in one of {', '.join(PARTS)}")
+    raise InvalidValueError(f"{path}: the name must end in one of {', '.join(PARTS)}")
 
 
 class NpyFile:
@@ -41,7 +42,7 @@ class NpyFile:
         shapes = [array().shape for array in self._arrays]
         self._rows = shapes[0][0]
         if shapes[0][1] != 1 or any(rows != self._rows for rows, _ in shapes):
-            raise ValueError(
+            raise InvalidValueError(
                 f"{self.path}: labels, dense values and ids must have equal numbers of rows, "
                 f"and one label in each, but their shapes are {shapes}"
             )
@@ -82,13 +83,13 @@ def _mapper(path: Path, offset: int = 0) -> Mapper:
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(file)
             offset = file.tell()
         if dtype.kind not in "biuf" or not dtype.isnative or len(shape) not in (1, 2):
-            raise ValueError(f"it must be rows of numbers, but is {dtype} of shape {shape}")
+            raise InvalidValueError(f"it must be rows of numbers, but is {dtype} of shape {shape}")
         mapper = partial(
             np.memmap, path, dtype, "r", offset, (*shape, 1)[:2], "F" if fortran else "C"
         )
         mapper()  # fails if the file is cut short
     except ValueError as error:
-        raise ValueError(f"{path} cannot be read as an array: {error}") from None
+        raise InvalidValueError(f"{path} cannot be read as an array: {error}") from None
     return mapper
 
 
@@ -98,12 +99,16 @@ def _members(path: Path) -> list[Mapper]:
         with zipfile.ZipFile(path) as archive:
             members = [archive.getinfo(f"{i}.npy") for i in range(len(archive.namelist()))]
     except (zipfile.BadZipFile, KeyError) as error:
-        raise ValueError(f"{path} cannot be read as arrays named 0, 1, ...: {error}") from None
+        raise InvalidValueError(
+            f"{path} cannot be read as arrays named 0, 1, ...: {error}"
+        ) from None
     mappers = []
     with path.open("rb") as file:
         for member in members:
             if member.compress_type != zipfile.ZIP_STORED:
-                raise ValueError(f"{path} is compressed, and cannot be mapped: use numpy.savez")
+                raise InvalidValueError(
+                    f"{path} is compressed, and cannot be mapped: use numpy.savez"
+                )
             # A member's header ends with the sizes of two fields that come before its data.
             file.seek(member.header_offset + 26)
             sizes = struct.unpack("<HH", file.read(4))

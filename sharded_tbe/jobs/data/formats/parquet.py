@@ -8,6 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place, take
 
@@ -51,7 +52,7 @@ class ParquetFile:
             ) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"{self.path} cannot be read as Parquet: {error}") from None
+            raise InvalidValueError(f"{self.path} cannot be read as Parquet: {error}") from None
 
 
 def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:

@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import CRITEO_COLUMNS, DataConfig
 from sharded_tbe.jobs.data.formats.base import Block, find_columns, fold, take
 
@@ -107,7 +108,7 @@ class TextFile:
             with opener(self.path, "rt", encoding=encoding, errors="surrogateescape") as file:
                 yield file
         except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-            raise ValueError(f"{self.path} cannot be read: {error}") from None
+            raise InvalidValueError(f"{self.path} cannot be read: {error}") from None
 
     def _top_lines(self) -> list[Line]:
         lines: list[Line] = []
@@ -143,7 +144,9 @@ class TextFile:
     def _read_line(self, file: IO[str], line: int) -> str:
         text = file.readline(MAX_LINE_CHARS)
         if len(text) == MAX_LINE_CHARS:
-            raise ValueError(f"{self.path}, line {line}: over {MAX_LINE_CHARS:,} characters long")
+            raise InvalidValueError(
+                f"{self.path}, line {line}: over {MAX_LINE_CHARS:,} characters long"
+            )
         return text
 
     def _encode(self, text: str, line: int) -> bytes:
@@ -151,7 +154,7 @@ class TextFile:
             return text.encode()
         except UnicodeEncodeError as error:
             line += text.count("\n", 0, error.start)
-            raise ValueError(
+            raise InvalidValueError(
                 f"{self.path}, line {line}: this is not {self._config.encoding} text. Set "
                 "data.encoding (cp1252 or utf-16, say), or data.format if the file is not text"
             ) from None
@@ -182,7 +185,7 @@ class TextFile:
             )
         except pa.ArrowInvalid as error:
             list(self._records(text, line))
-            raise ValueError(f"{self.path}, from line {line}: {error}") from None
+            raise InvalidValueError(f"{self.path}, from line {line}: {error}") from None
         if quoted and len(table) < text.count("\n") + (not text.endswith("\n")):
             list(self._records(text, line))  # Arrow lets a stray quote swallow lines.
         padded = " " in text or not text.isascii() or (self._delimiter != "\t" and "\t" in text)
@@ -216,7 +219,7 @@ class TextFile:
                 grouped = pc.match_substring_regex(batch[i], r"^-?[1-9]\d{0,2}(\.\d{3})+$")
                 row = pc.index(grouped, True).as_py()
                 if row >= 0 and small.true_count and not pc.or_(small, grouped).false_count:
-                    raise ValueError(
+                    raise InvalidValueError(
                         f"{self.path}, {self._place(text, line, row)}, column {columns[i]!r}: "
                         f"the point in {batch[i][row]} may separate thousands. Set data.decimal "
                         "to ',' if it does, or to '.' if not"
@@ -235,15 +238,17 @@ class TextFile:
                     yield line
                 line = first + reader.line_num
         except csv.Error as error:
-            raise ValueError(f"{self.path}, line {line}: a quote is not closed ({error})") from None
+            raise InvalidValueError(
+                f"{self.path}, line {line}: a quote is not closed ({error})"
+            ) from None
 
     def _place(self, text: str, first: int, row: int) -> str:
         return f"line {next(itertools.islice(self._records(text, first), row, None), first)}"
 
-    def _wrong_width(self, line: int, found: int, expected: int) -> ValueError:
+    def _wrong_width(self, line: int, found: int, expected: int) -> InvalidValueError:
         criteo = self._config.format == "criteo" and expected == len(CRITEO_COLUMNS)
         layout = " (a label, 13 numbers and 26 ids)" if criteo else ""
-        return ValueError(
+        return InvalidValueError(
             f"{self.path}, line {line}: expected {expected} columns{layout}, found {found}"
         )
 

@@ -1,24 +1,24 @@
-"""Dense models: `model(dense [B, inputs], pooled [B, sum of dims])` gives logits `[B]`."""
+"""The dense models that a job can name without an import path."""
 
 import itertools
-import os
-import pkgutil
-import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from sharded_tbe.jobs.config.job import Job, ModelConfig
+from sharded_tbe.jobs.config.job import ModelConfig
 
 
 def _mlp(widths: Sequence[int]) -> nn.Sequential:
-    layers = ((nn.Linear(a, b), nn.ReLU()) for a, b in itertools.pairwise(widths))
-    return nn.Sequential(*itertools.chain.from_iterable(layers))
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return nn.Sequential(*layers)
 
 
 def _head(widths: Sequence[int]) -> nn.Sequential:
-    return _mlp(widths).extend(nn.Sequential(nn.Linear(widths[-1], 1), nn.Flatten(0)))
+    """An MLP that ends in one logit for each row."""
+    return nn.Sequential(*_mlp(widths), nn.Linear(widths[-1], 1), nn.Flatten(0))
 
 
 class DLRM(nn.Module):
@@ -32,11 +32,13 @@ class DLRM(nn.Module):
             nn.Identity() if dim == self.dim else nn.Linear(dim, self.dim, bias=False)
             for dim in dims
         )
-        count = len(dims) + bool(dense_inputs)
-        row, column = torch.tril_indices(count, count, offset=-1)
+        # The output of the bottom MLP interacts like one more feature.
+        vectors = len(dims) + (1 if dense_inputs else 0)
+        row, column = torch.tril_indices(vectors, vectors, offset=-1)
+        # Where each distinct pair lies in the flattened `[vectors, vectors]` products.
         self.pairs: Tensor
-        self.register_buffer("pairs", row * count + column, persistent=False)
-        self.top = _head([self.dim + count * (count - 1) // 2, *config.top])
+        self.register_buffer("pairs", row * vectors + column, persistent=False)
+        self.top = _head([self.dim + len(self.pairs), *config.top])
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
         if min(self.dims) < self.dim:
@@ -66,28 +68,11 @@ class DCN(nn.Module):
         self.top = _head([width, *config.top])
 
     def forward(self, dense: Tensor, pooled: Tensor) -> Tensor:
-        crossed = first = (
-            pooled if self.bottom is None else torch.cat([self.bottom(dense), pooled], 1)
-        )
+        inputs = pooled if self.bottom is None else torch.cat([self.bottom(dense), pooled], 1)
+        crossed = inputs
         for layer in self.cross:
-            crossed = crossed + first * layer(crossed)
+            crossed = crossed + inputs * layer(crossed)
         return self.top(crossed)
 
 
-def build_model(job: Job) -> nn.Module:
-    """The job's dense model, whose initial weights depend only on the job's seed."""
-    config, dense_inputs, dims = job.model, job.data.num_dense, job.feature_dims
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(job.seed)
-        if config.type in ("dlrm", "dcn"):
-            kind = DLRM if config.type == "dlrm" else DCN
-            return kind(dense_inputs, list(dims.values()), config)
-        if os.getcwd() not in sys.path:  # as under `python -m`
-            sys.path.append(os.getcwd())
-        try:
-            model = pkgutil.resolve_name(config.type)(dense_inputs, dims, **config.options)
-        except (ImportError, AttributeError, TypeError) as error:
-            raise ValueError(f"model.type: cannot build {config.type}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model.type: {config.type} gave {model!r}, not a torch.nn.Module")
-    return model
+BUILT_IN_MODELS = {"dlrm": DLRM, "dcn": DCN}

@@ -1,0 +1,117 @@
+"""The `optimizer` section of a job's YAML file."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, TypeAdapter, model_validator
+
+from sharded_tbe import optim
+from sharded_tbe._util.documents import Section
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.jobs.config.fields import quoted
+
+
+class DenseOptimizerKind(NamedTuple):
+    """A class of `torch.optim`, and the tensors of state that it keeps for each parameter."""
+
+    make: Callable[..., torch.optim.Optimizer]
+    states: int
+
+
+DENSE_OPTIMIZERS = {
+    "sgd": DenseOptimizerKind(torch.optim.SGD, states=1),  # Its state is the momentum, if any.
+    "adagrad": DenseOptimizerKind(torch.optim.Adagrad, states=1),
+    "adam": DenseOptimizerKind(torch.optim.Adam, states=2),
+    "adamw": DenseOptimizerKind(torch.optim.AdamW, states=2),
+}
+
+
+class TableOptimizerConfig(Section):
+    """The optimizer that is fused into the tables' backward pass."""
+
+    name: Literal[*optim.BY_CONFIG_NAME] = "rowwise_adagrad"  # type: ignore[valid-type]
+    """One of the classes in `sharded_tbe.optim`."""
+    lr: PositiveFloat = 0.01
+    """Learning rate."""
+    options: dict[str, Any] = {}
+    """The class's other arguments, such as `eps` and `weight_decay`."""
+
+    def build(self) -> optim.Optimizer:
+        kind: Any = optim.BY_CONFIG_NAME[self.name]
+        known = [field.name for field in dataclasses.fields(kind) if field.name != "lr"]
+        for key in self.options:
+            if key not in known:
+                raise InvalidValueError(
+                    f"{self.name} has no option {quoted(key)}; it has {', '.join(known)}"
+                )
+        return TypeAdapter(kind).validate_python({"lr": self.lr, **self.options})
+
+    @model_validator(mode="after")
+    def _builds(self) -> Self:
+        self.build()
+        return self
+
+
+class DenseOptimizerConfig(Section):
+    """The optimizer of the dense model."""
+
+    name: Literal[*DENSE_OPTIMIZERS] = "adam"  # type: ignore[valid-type]
+    """One of the classes in `torch.optim`."""
+    lr: PositiveFloat = 0.001
+    """Learning rate."""
+    options: dict[str, Any] = {}
+    """The class's other arguments, such as `eps` and `weight_decay`."""
+
+    def build(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        try:
+            return DENSE_OPTIMIZERS[self.name].make(parameters, lr=self.lr, **self.options)
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            key = "optimizer.dense.options" if parameters else "optimizer.dense"
+            raise InvalidValueError(f"{key}: {error}") from error
+
+    @property
+    def states(self) -> int:
+        """The most tensors of state that the optimizer keeps for each parameter."""
+        return DENSE_OPTIMIZERS[self.name].states
+
+
+class ScheduleConfig(Section):
+    """A factor on both learning rates: warm-up, a plateau, then decay. Steps are updates."""
+
+    warmup_steps: NonNegativeInt = 0
+    """The factor rises in a line to 1 over this many steps."""
+    decay_start: NonNegativeInt = 0
+    """The step after which the decay begins, or the end of the warm-up if that is later."""
+    decay_steps: NonNegativeInt = 0
+    """The length of the decay; 0 for none."""
+    decay: Literal["linear", "quadratic", "cosine"] = "linear"
+    """The shape of the decay."""
+    final_factor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The factor at the end of the decay, and from then on."""
+
+    def factor(self, step: int) -> float:
+        """The factor for update number `step`, which counts from 1."""
+        if step < self.warmup_steps:
+            return step / self.warmup_steps
+        if not self.decay_steps:
+            return 1.0
+        # The decay's first update is still at the full rate, so that none of its own is at 0.
+        elapsed = step - 1 - max(self.decay_start, self.warmup_steps)
+        remaining = 1 - min(max(elapsed / self.decay_steps, 0), 1)
+        heights = {
+            "linear": remaining,
+            "quadratic": remaining**2,
+            "cosine": math.sin(remaining * math.pi / 2) ** 2,
+        }
+        return self.final_factor + (1 - self.final_factor) * heights[self.decay]
+
+
+class OptimizerConfig(Section):
+    """How the tables and the dense model learn."""
+
+    tables: TableOptimizerConfig = TableOptimizerConfig()
+    dense: DenseOptimizerConfig = DenseOptimizerConfig()
+    schedule: ScheduleConfig = ScheduleConfig()

@@ -1,0 +1,52 @@
+"""The one forward pass of a dense model, for training, evaluation, exports and planning."""
+
+import torch
+from torch import Tensor, nn
+
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.jobs.data import Batch
+
+
+class DenseForward:
+    """Turns a batch and the sums of its bags' rows into logits.
+
+    Tables only sum, so that one module and one cache serve tables of both poolings. The features
+    of `pooling: mean` are divided by the lengths of their bags here.
+    """
+
+    def __init__(self, job: Job, device: torch.device, *, autocast: bool = False) -> None:
+        self._model_type = job.model.type
+        self._autocast = autocast
+        is_mean = [job.tables[table].pooling == "mean" for table in job.features.values()]
+        self._any_mean = any(is_mean)
+        self._is_mean = torch.tensor(is_mean, device=device)[:, None]  # [features, 1]
+        dims = torch.tensor(list(job.feature_dims.values()))
+        self._feature_of_column = torch.repeat_interleave(dims).to(device)
+
+    def __call__(self, model: nn.Module, batch: Batch, sums: Tensor) -> Tensor:
+        """Float32 logits `[batch.rows]`, given `sums` of shape `[B, sum of dims]`."""
+        dense, pooled = batch.dense, self._pool(batch, sums)
+        if batch.rows < len(dense):  # The other rows are padding.
+            dense, pooled = dense[: batch.rows], pooled[: batch.rows]
+        return self.run_model(model, dense, pooled)
+
+    def run_model(self, model: nn.Module, dense: Tensor, pooled: Tensor) -> Tensor:
+        """Float32 logits for inputs that are already pooled, and have no padding."""
+        rows = len(dense)
+        with torch.autocast(dense.device.type, torch.bfloat16, enabled=self._autocast):
+            logits = model(dense, pooled)
+        if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
+            got = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
+            raise InvalidValueError(
+                f"model.type: {self._model_type} must return one logit for each of a batch's "
+                f"{rows} rows, not {got}"
+            )
+        return logits.flatten().float()
+
+    def _pool(self, batch: Batch, sums: Tensor) -> Tensor:
+        if not self._any_mean:
+            return sums
+        lengths = batch.lengths.view(len(self._is_mean), -1).clamp(min=1)
+        divisors = torch.where(self._is_mean, lengths, 1)  # [features, B]
+        return sums / divisors.T[:, self._feature_of_column]

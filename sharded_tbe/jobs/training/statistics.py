@@ -1,0 +1,58 @@
+"""What a job measures between two reports: loss, throughput and the cache's counters."""
+
+import dataclasses
+import math
+import time
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from sharded_tbe.jobs.divergence import diverged
+from sharded_tbe.jobs.training.trainer import Trainer
+
+
+class TrainingStatistics:
+    """Sums over the batches that one rank has trained on since this object was made."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.rows = 0  # This counts the rows of all ranks.
+        self._loss = torch.zeros((), dtype=torch.float64, device=trainer.ranks.device)
+        self._counters_before = self._cache_counters()
+        self._started = time.perf_counter()
+
+    def add(self, loss: Tensor, global_rows: int) -> None:
+        self._loss += loss
+        self.rows += global_rows
+
+    def summary(self, step: int) -> dict[str, float]:
+        """The figures of all ranks together. Only here does the host wait for the device."""
+        ranks = self._trainer.ranks
+        own_counters = self._cache_counters()
+        own_counters.subtract(self._counters_before)
+        loss = sum(ranks.gather(float(self._loss))) / self.rows
+        if not math.isfinite(loss):
+            raise diverged(f"the loss is {loss} by step {step:,}")
+        values = {
+            "loss": loss,
+            "rows_per_second": self.rows / (time.perf_counter() - self._started),
+            "lr_factor": self._trainer.job.optimizer.schedule.factor(step),
+        }
+        counters: Counter[str] = Counter()
+        for rank_counters in ranks.gather(own_counters):
+            counters.update(rank_counters)
+        if counters["cache_unique_ids"]:
+            miss_rate = counters["cache_unique_misses"] / counters["cache_unique_ids"]
+            values |= {"cache_hit_rate": 1 - miss_rate, **counters}
+        return values
+
+    def _cache_counters(self) -> Counter[str]:
+        """The totals of this rank's modules since they were built."""
+        counters: Counter[str] = Counter()
+        for module in self._trainer.engine.modules:
+            stats = module.cache_stats()
+            for field in dataclasses.fields(stats):
+                if field.name != "tables":
+                    counters[f"cache_{field.name}"] += getattr(stats, field.name)
+        return counters
