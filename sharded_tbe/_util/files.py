@@ -94,6 +94,11 @@ def write_folder(
         staging.unlock(lock)
 
 
+def staged_folder(path: Path) -> Path:
+    """The folder that `write_folder(path)` yields, for other processes that help to fill it."""
+    return _staging_root(_resolved(path)) / _Staging.NEW
+
+
 def readable_folder(path: Path) -> Path:
     """`path`, or where its content lies while a `write_folder` is between its two renames."""
     if path.exists():

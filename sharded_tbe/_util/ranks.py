@@ -15,8 +15,12 @@ def is_first(group: dist.ProcessGroup | None) -> bool:
     return not dist.is_initialized() or dist.get_rank(group) == 0
 
 
+def group_size(group: dist.ProcessGroup | None) -> int:
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
 def _alone(group: dist.ProcessGroup | None) -> bool:
-    return not dist.is_initialized() or dist.get_world_size(group) == 1
+    return group_size(group) == 1
 
 
 def on_any_rank(flag: bool, group: dist.ProcessGroup | None) -> bool:

@@ -1,38 +1,42 @@
-"""What writing and reading a checkpoint share: its keys, blocks and failures."""
+"""What writing and reading a checkpoint share: its keys, and the blocks that they are made of."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import io
+import pickle
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 
-VERSION = 1
-HEADER = "checkpoint.json"
+from sharded_tbe.errors import InvalidValueError
+
 CHUNK_BYTES = 64 * 2**20
 
 # A key is TABLES + table + "." + ("weight", "step" or a state's name), or MODEL + a name from the
 # state dict, or OPTIMIZER + such a name + "." + a state's name. Each column shard of a table has
 # per-row state of its own, whose key ends in COLUMNS + "start:stop".
 TABLES, MODEL, OPTIMIZER, COLUMNS = "tables.", "model.", "optimizer.", "@"
+# What is not a tensor is packed into bytes, under OBJECTS + its key.
+OBJECTS = "objects."
+# These precede the key of a table: for its fused optimizer's rate, and for its module's summary.
+RATES, SUMMARIES = "rates.", "summaries."
 
 Only = Literal["weights", "optimizer", None]
 
 
 @dataclass(frozen=True)
-class Block:
+class TensorBlock:
     """This rank's `tensor` is the block at `offsets` of the tensor `key`, of shape `size`."""
 
     key: str
     size: tuple[int, ...]
     offsets: tuple[int, ...]
     tensor: torch.Tensor
-    columns: range | None = None  # for per-row state: the columns that it was computed from
-    dim: int = 0  # and all the columns of its table
+    # Per-row state knows the columns that it was computed from, and how many its table has.
+    columns: range | None = None
+    dim: int = 0
 
     @classmethod
-    def whole(cls, key: str, tensor: torch.Tensor) -> "Block":
+    def whole(cls, key: str, tensor: torch.Tensor) -> "TensorBlock":
         return cls(key, tuple(tensor.shape), (0,) * tensor.dim(), tensor.detach())
 
     @property
@@ -42,25 +46,20 @@ class Block:
         return f"{self.key}{COLUMNS}{self.columns.start}:{self.columns.stop}"
 
 
-def is_first(group: dist.ProcessGroup | None) -> bool:
-    return not dist.is_initialized() or dist.get_rank(group) == 0
-
-
-@contextmanager
-def together(group: dist.ProcessGroup | None) -> Iterator[None]:
-    """Run a block on every rank; if it fails on one, raise on all, so that none is left waiting."""
-    error: Exception | None = None
+def pack_object(key: str, value: Any) -> TensorBlock:
+    """`value` as bytes, if it can be read back without running code."""
+    buffer = io.BytesIO()
     try:
-        yield
-    except Exception as raised:
-        error = raised
-    reports: list[tuple[Callable[[str], Exception], str] | None] = []
-    if dist.is_initialized():
-        kind = next((k for k in (OSError, ValueError) if isinstance(error, k)), RuntimeError)
-        reports = [None] * dist.get_world_size(group)
-        dist.all_gather_object(reports, (kind, str(error)) if error else None, group)
-    if error:
-        raise error
-    for rank, report in enumerate(reports):
-        if report:
-            raise report[0](f"{report[1]} (on rank {rank})")
+        torch.save(value, buffer)
+        packed = torch.frombuffer(bytearray(buffer.getbuffer()), dtype=torch.uint8)
+        unpack_object(packed)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise InvalidValueError(
+            f"cannot checkpoint {key}, a {type(value).__name__}: it may hold only tensors, "
+            "numbers, text and containers of those"
+        ) from error
+    return TensorBlock.whole(OBJECTS + key, packed)
+
+
+def unpack_object(packed: torch.Tensor) -> Any:
+    return torch.load(io.BytesIO(packed.numpy().tobytes()), "cpu", weights_only=True)

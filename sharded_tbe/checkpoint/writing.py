@@ -1,11 +1,11 @@
 """Save a checkpoint through `torch.distributed.checkpoint`, a chunk of rows at a time."""
 
 import dataclasses
-import json
 import os
-import shutil
+import re
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,19 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.files import staged_folder, write_folder, writing
+from sharded_tbe._util.ranks import is_first, together
 from sharded_tbe.checkpoint import format
+from sharded_tbe.checkpoint.checksums import checksums_of, computing_checksums
 from sharded_tbe.checkpoint.contents import Contents
-from sharded_tbe.checkpoint.format import Block, Only, is_first, together
+from sharded_tbe.checkpoint.dense import DenseState
+from sharded_tbe.checkpoint.format import Only, TensorBlock
+from sharded_tbe.checkpoint.header import HEADER, Header
+from sharded_tbe.checkpoint.optimizers import OptimizerState
+from sharded_tbe.checkpoint.schedules import rate_blocks, schedule_blocks
+from sharded_tbe.errors import ExistingFileError, FileError, InvalidValueError
+
+OWN_FILES = re.compile(r"checkpoint\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp")
 
 
 def save(
@@ -41,77 +51,85 @@ def save(
     `extra` is any JSON data, taken from the first rank. `only` saves just the `"weights"` or
     just the `"optimizer"` state. The folder appears whole or not at all.
     """
-    folder = Path(path).absolute()
-    partial = folder.with_name(f".{folder.name}.partial")
+    folder, leads = Path(path).absolute(), is_first(process_group)
     with together(process_group):
         check_choice("only", only, Only)
-        contents = Contents(model)
-        contents.check_windows_closed()
-        blocks = [] if only == "optimizer" else list(contents.weights())
-        numbers: dict[str, Any] = {}
-        if only != "weights":
-            blocks += _optimizer_blocks(contents, optimizer, numbers)
-        dense = {"optimizer": optimizer is not None and only != "weights", "numbers": numbers}
-        try:
-            header = json.dumps({"version": format.VERSION, "extra": extra} | dense)
-        except TypeError as error:
-            raise ValueError(f"a checkpoint's extra must be JSON data: {error}") from None
-        if is_first(process_group):
-            if folder.exists() and any(folder.iterdir()):
-                raise FileExistsError(f"cannot save a checkpoint to {folder}: it is not empty")
-            shutil.rmtree(partial, ignore_errors=True)  # left by a save that was killed
-            partial.mkdir(parents=True)
-    try:
-        _write(partial, blocks, process_group)
+        header, blocks = _collect(model, optimizer, extra, only, leads)
+        planner = _ChunkPlanner(blocks)
+    with ExitStack() as publication:
         with together(process_group):
-            if is_first(process_group):
-                (partial / format.HEADER).write_text(header, encoding="utf-8")
-                _sync(partial / format.HEADER, partial)
-                partial.rename(folder)
-                _sync(folder.parent)
-    except OSError as error:
-        raise OSError(f"cannot save a checkpoint to {folder}: {error}") from error
-    finally:
-        if is_first(process_group):
-            shutil.rmtree(partial, ignore_errors=True)
+            if leads:
+                publication.enter_context(write_folder(folder, OWN_FILES, _refuse_to_replace))
+        staged = staged_folder(folder)
+        metadata = _write_chunks(folder, planner, process_group)
+        with together(process_group):
+            if leads:
+                header = dataclasses.replace(header, checksums=_checksums(folder, metadata))
+                with writing(folder):
+                    (staged / HEADER).write_text(header.to_json(), encoding="utf-8")
+                publication.close()
 
 
-def _optimizer_blocks(
-    contents: Contents, optimizer: Any, numbers: dict[str, Any]
-) -> Iterator[Block]:
-    """All optimizer state. What is not a tensor goes into `numbers`."""
-    yield from contents.fused_state()
-    for key, shard in contents.shards:
-        if shard.step is not None:
-            yield Block.whole(f"{key}.step", torch.tensor(shard.step))
-    for key, parameter, owner in contents.dense_state(optimizer):
-        for name, value in owner.state.get(parameter, {}).items():
-            if isinstance(value, torch.Tensor):
-                yield contents.dense_block(key, name, value)
-            else:
-                numbers[f"{key}.{name}"] = value
+def _collect(
+    model: nn.Module, optimizer: Any, extra: Any, only: Only, leads: bool
+) -> tuple[Header, list[TensorBlock]]:
+    """All that this rank saves. What is not a tensor comes from the rank that `leads`."""
+    contents = Contents(model)
+    contents.check_windows_closed()
+    dense, blocks, numbers = DenseState(contents), [], {}
+    if only != "optimizer":
+        blocks += [*contents.weights(), *dense.blocks(with_objects=leads)]
+    if only != "weights":
+        state = OptimizerState(contents, dense, optimizer)
+        blocks += [*state.blocks(), *rate_blocks(contents)]
+        numbers = state.numbers()
+    header = Header(
+        extra=extra,
+        optimizer=optimizer is not None and only != "weights",
+        numbers=numbers,
+        module_versions=dense.versions,
+    )
+    header.to_json()  # This checks `extra` before anything is written.
+    if leads:
+        blocks += schedule_blocks(extra, optimizer)
+    return header, blocks
 
 
-def _write(folder: Path, blocks: Iterable[Block], group: dist.ProcessGroup | None) -> None:
+def _refuse_to_replace(folder: Path) -> None:
+    raise ExistingFileError(f"cannot save a checkpoint to {folder}: it is not empty")
+
+
+def _write_chunks(folder: Path, planner: "_ChunkPlanner", group: dist.ProcessGroup | None) -> Any:
+    """Write every rank's chunks and their index, which is returned."""
     # One thread that copies nothing ahead writes each chunk before it asks for the next.
-    writer = dcp.FileSystemWriter(folder, thread_count=1, per_thread_copy_ahead=0)
+    writer = dcp.FileSystemWriter(staged_folder(folder), thread_count=1, per_thread_copy_ahead=0)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), computing_checksums():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            dcp.save({}, storage_writer=writer, planner=_ChunkPlanner(blocks), process_group=group)
+            return dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
     except dcp.CheckpointException as failed:
-        cause = next(iter(failed.failures.values()))[0]
+        cause, _ = next(iter(failed.failures.values()))
         if not isinstance(cause, Exception):
             raise cause from None
-        # torch.save reports a failed write as a RuntimeError that does not say why.
+        # `torch.save` reports a failed write as a RuntimeError that does not say why.
         hint = "" if isinstance(cause, OSError) else "writing failed (is the disk full?): "
-        raise OSError(f"{hint}{cause}") from failed
+        raise FileError(f"cannot save a checkpoint to {folder}: {hint}{cause}") from failed
+
+
+def _checksums(folder: Path, metadata: Any) -> dict[str, int]:
+    try:
+        return checksums_of(staged_folder(folder), metadata)
+    except FileNotFoundError as error:
+        raise FileError(
+            f"cannot save a checkpoint to {folder}: another rank has written "
+            f"{Path(error.filename).name} elsewhere. All ranks must share the path"
+        ) from None
 
 
 class _ChunkPlanner(dcp.DefaultSavePlanner):
     """Writes blocks in chunks of rows, all through one buffer in host memory."""
 
-    def __init__(self, blocks: Iterable[Block]) -> None:
+    def __init__(self, blocks: Iterable[TensorBlock]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._chunks = {
             MetadataIndex(chunk.saved_key, chunk.offsets): chunk
@@ -141,12 +159,12 @@ class _ChunkPlanner(dcp.DefaultSavePlanner):
         return staged.view(source.shape).copy_(source)
 
 
-def _chunks(block: Block) -> Iterator[Block]:
+def _chunks(block: TensorBlock) -> Iterator[TensorBlock]:
     tensor = block.tensor
     if tensor.is_meta:
-        raise ValueError(f"cannot save {block.key}: it is on the meta device")
+        raise InvalidValueError(f"cannot save {block.key}: it is on the meta device")
     if tensor.numel() == 0 and 0 not in block.size:
-        return  # an empty shard would share its offsets with a real one
+        return  # An empty shard would share its offsets with a real one.
     if tensor.nbytes <= format.CHUNK_BYTES:
         yield block
         return
@@ -154,12 +172,3 @@ def _chunks(block: Block) -> Iterator[Block]:
     for start in range(0, len(tensor), rows):
         offsets = (block.offsets[0] + start, *block.offsets[1:])
         yield dataclasses.replace(block, offsets=offsets, tensor=tensor[start : start + rows])
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -46,12 +46,66 @@ class ShardPosition(NamedTuple):
     column_offset: int = 0
 
 
+class FusedModule(NamedTuple):
+    """A module of ours or of FBGEMM's that has an optimizer, and the shards that it holds."""
+
+    module: Any
+    positions: Sequence[ShardPosition]
+
+
+class TableHolder(Protocol):
+    """What checkpoints need of a module that holds tables, whatever its kind."""
+
+    # Whether its state dict can have entries beside those of the tables.
+    has_other_state: bool
+
+    def parameters(self) -> dict[str, torch.Tensor | None]:
+        """Every table's name, with its parameter if it has one. A rank need not hold a shard."""
+
+    def shards(self) -> Iterator[TableShard]:
+        """This rank's shards, up to date."""
+
+    def fused_modules(self) -> Iterator[FusedModule]: ...
+
+    def prepare_writes(self, keep_gradients: bool) -> None:
+        """Make writes through the views of `shards` take effect."""
+
+
+class ModuleHolder:
+    """A `TableBatchedEmbedding` as a `TableHolder`."""
+
+    has_other_state = True
+
+    def __init__(self, module: TableBatchedEmbedding) -> None:
+        self._module = module
+
+    def parameters(self) -> dict[str, torch.Tensor | None]:
+        module = self._module
+        return {
+            table.name: module._leaves[number] if module.optimizer is None else None
+            for number, table in enumerate(module.tables)
+        }
+
+    def shards(self) -> Iterator[TableShard]:
+        return module_shards(self._module, self._positions())
+
+    def fused_modules(self) -> Iterator[FusedModule]:
+        if self._module.optimizer is not None:
+            yield FusedModule(self._module, self._positions())
+
+    def prepare_writes(self, keep_gradients: bool) -> None:
+        if not keep_gradients:
+            drop_window(self._module)
+
+    def _positions(self) -> list[ShardPosition]:
+        return [ShardPosition(table.name, table.rows, table.dim) for table in self._module.tables]
+
+
 def module_shards(
-    module: TableBatchedEmbedding, positions: Sequence[ShardPosition] | None = None
+    module: TableBatchedEmbedding, positions: Sequence[ShardPosition]
 ) -> Iterator[TableShard]:
-    """The module's tables: each whole, or as the shard at its entry of `positions`."""
+    """The module's tables, each as the shard at its entry of `positions`."""
     tables, fused = module.tables, module.optimizer is not None
-    positions = positions or [ShardPosition(table.name, table.rows, table.dim) for table in tables]
     weights, states = module.split_embedding_weights(), module.get_optimizer_state()
     for table, position, weight, state in zip(tables, positions, weights, states, strict=True):
         yield TableShard(
@@ -71,6 +125,15 @@ def check_window_closed(module: TableBatchedEmbedding) -> None:
             f"table {module.tables[0].name!r} holds the gradients of {module.pending_gradients} "
             "micro-batches: finish the accumulation window or call apply_gradients() first"
         )
+
+
+def summary_of(module: TableBatchedEmbedding) -> torch.Tensor | None:
+    """See `Optimizer._summary`."""
+    return module._updates.summary
+
+
+def set_summary(module: TableBatchedEmbedding, summary: torch.Tensor) -> None:
+    module._updates.summary = summary.to(module.device)
 
 
 def drop_window(module: TableBatchedEmbedding) -> None:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sharded_tbe._util.files import writing
-from sharded_tbe.checkpoint.format import HEADER
+from sharded_tbe.checkpoint.header import HEADER
+from sharded_tbe.checkpoint.writing import OWN_FILES
 from sharded_tbe.errors import ExistingFileError
 from sharded_tbe.jobs.config.job import Job
 
 _NAME = re.compile(r"step-(?P<step>[0-9]+)")
 # A job that is killed while it saves or deletes a checkpoint leaves a folder of such a name.
 _LEFTOVER = re.compile(r"\.step-[0-9]+\.(partial|old)")
-_OWN_FILE = re.compile(rf"{re.escape(HEADER)}|\.metadata|__\d+_\d+\.distcp")
 # This is in the header of a job's checkpoint, and is still found if the header is cut short.
 _SIGNATURE = re.compile(rb'"extra":\s*\{\s*"step":\s*\d+,\s*"epoch":')
 
@@ -35,7 +35,7 @@ class StepFolder(NamedTuple):
         if not self.is_from_a_job:
             return False
         return self.path.is_symlink() or all(
-            _OWN_FILE.fullmatch(file.name) and file.is_file() for file in self.path.iterdir()
+            OWN_FILES.fullmatch(file.name) and file.is_file() for file in self.path.iterdir()
         )
 
 

@@ -180,7 +180,7 @@ def test_mistakes_are_named(job):
     for override in (*models, "data.ids=verbatim", "data.dense_transform=log"):
         with pytest.raises(ValueError, match=f"another model: {override.split('=')[0]} was"):
             export(job(override))
-    with pytest.raises(FileExistsError, match="will not replace .*run, which is not empty"):
+    with pytest.raises(FileExistsError, match=r"will not replace .*run, which is not empty"):
         export(job(f"export.path={job().output_dir}"))
     assert export(job("export.eval_rows=0"))["after"]["auc"] is None
 

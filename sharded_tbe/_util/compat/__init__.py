@@ -1,4 +1,7 @@
-"""Every name that we use of torch and Triton and that they do not promise to keep."""
+"""The names that we use of torch and Triton and that they do not promise to keep.
+
+Those that only checkpoints need are in `module_state.py`.
+"""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -29,6 +32,11 @@ def current_device_index() -> int:
 def current_stream_handle(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, at a tenth of its cost."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` has wrapped, or else `module` itself."""
+    return getattr(module, "_orig_mod", module)
 
 
 def compile_kernel(

@@ -1,0 +1,178 @@
+"""A checkpoint's files, opened to fill tensors from them a chunk of rows at a time."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from sharded_tbe.checkpoint import checksums
+from sharded_tbe.checkpoint.checksums import METADATA, StoredChunk
+from sharded_tbe.checkpoint.format import (
+    COLUMNS,
+    OBJECTS,
+    TABLES,
+    TensorBlock,
+    unpack_object,
+)
+from sharded_tbe.checkpoint.header import damaged, read_header
+from sharded_tbe.errors import InvalidValueError
+
+
+class Read(NamedTuple):
+    """Fill `target` from a part of one saved chunk, or add `share` of that part to it."""
+
+    item: ReadItem
+    target: torch.Tensor
+    share: float
+
+
+class Archive:
+    """Reads in two stages: `plan` checks all that can be wrong, and then `fill` writes."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = read_header(path)
+        self._storage = dcp.FileSystemReader(path)
+        metadata = self._read_metadata()
+        self._storage.set_up_storage_reader(metadata, False)
+        # The shape and type of each saved tensor, by its key.
+        self.tensors: dict[str, Any] = dict(metadata.state_dict_metadata)
+        self._chunks = checksums.stored_chunks(metadata)
+        self._verified: set[StoredChunk] = set()
+        self._column_shards = _column_shards(self.tensors)
+        self._check_file_sizes()
+
+    @property
+    def writers(self) -> int:
+        """The number of ranks that had something to save."""
+        return len({chunk.file for chunk in self._chunks.values()})
+
+    def empty(self, key: str, device: str = "cpu") -> torch.Tensor:
+        saved = self.tensors[key]
+        return torch.empty(saved.size, dtype=saved.properties.dtype, device=device)
+
+    def read_whole(self, keys: Iterable[str]) -> dict[str, Any]:
+        """Tensors on the CPU, or the objects that `pack_object` has stored, by their own keys."""
+        tensors = {key: self.empty(key) for key in keys}
+        self.fill(self.plan(TensorBlock.whole(key, tensor) for key, tensor in tensors.items()))
+        return {
+            key.removeprefix(OBJECTS): unpack_object(value) if key.startswith(OBJECTS) else value
+            for key, value in tensors.items()
+        }
+
+    def plan(self, blocks: Iterable[TensorBlock]) -> list[Read]:
+        """The reads that fill `blocks`. Their chunks are verified."""
+        reads = [read for block in blocks for read in self._reads_of(block)]
+        chunks = {self._chunks[read.item.storage_index] for read in reads} - self._verified
+        checksums.verify(self.path, sorted(chunks), self.header.checksums)
+        self._verified |= chunks
+        return reads
+
+    def fill(self, reads: list[Read]) -> None:
+        for read in reads:
+            if read.share != 1:
+                read.target.zero_()
+        try:
+            plan = LoadPlan([read.item for read in reads])
+            self._storage.read_data(plan, _ReadPlanner(reads)).wait()
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # `torch.load` of damaged bytes can raise anything.
+            raise damaged(self.path, f"a tensor cannot be read ({error})") from error
+
+    def lacks(self, key: str) -> InvalidValueError:
+        return InvalidValueError(f"checkpoint {self.path} has no {key}")
+
+    def check_size(self, key: str, size: Iterable[int]) -> None:
+        if list(self.tensors[key].size) != list(size):
+            raise InvalidValueError(
+                f"checkpoint {self.path} has {key} of shape {list(self.tensors[key].size)}, "
+                f"but here it is {list(size)}"
+            )
+
+    def _read_metadata(self) -> Any:
+        file = self.path / METADATA
+        if not file.is_file():
+            raise damaged(self.path, f"{METADATA} is missing")
+        if self.header.checksums.get(METADATA) not in (None, zlib.crc32(file.read_bytes())):
+            raise damaged(self.path, f"{METADATA} has another checksum")
+        try:
+            return self._storage.read_metadata()
+        except Exception as error:  # Unpickling damaged bytes can raise anything.
+            raise damaged(self.path, f"{METADATA} cannot be read ({error})") from error
+
+    def _check_file_sizes(self) -> None:
+        ends: dict[str, int] = defaultdict(int)
+        for chunk in self._chunks.values():
+            ends[chunk.file] = max(ends[chunk.file], chunk.offset + chunk.length)
+        for name, end in ends.items():
+            file = self.path / name
+            size = file.stat().st_size if file.exists() else 0
+            if size < end:
+                raise damaged(self.path, f"{name} has {size:,} of its {end:,} bytes")
+
+    def _reads_of(self, block: TensorBlock) -> Iterable[Read]:
+        if block.tensor.is_meta:
+            raise InvalidValueError(f"cannot load {block.key}: it is on the meta device")
+        place = ChunkStorageMetadata(torch.Size(block.offsets), block.tensor.shape)
+        for key, share in self._shares_of(block).items():
+            self.check_size(key, block.size)
+            if not block.tensor.numel():
+                continue
+            for item in create_read_items_for_chunk_list(key, self.tensors[key], [place]):
+                spans = zip(item.dest_offsets, item.lengths, strict=True)
+                target = block.tensor[tuple(slice(start, start + size) for start, size in spans)]
+                yield Read(item, target, share)
+
+    def _shares_of(self, block: TensorBlock) -> dict[str, float]:
+        """The saved keys that make up `block`, and each one's share.
+
+        Per-row state is a mean over a shard's columns, so under another split of the columns it
+        is the mean of the saved shards, weighted by the columns that they have in common.
+        """
+        if block.key in self.tensors:
+            return {block.key: 1.0}
+        if block.columns is None or block.key not in self._column_shards:
+            raise self.lacks(block.key)
+        own = block.columns
+        common = {
+            key: min(saved.stop, own.stop) - max(saved.start, own.start)
+            for key, saved in self._column_shards[block.key].items()
+        }
+        return {key: count / len(own) for key, count in common.items() if count > 0}
+
+
+def _column_shards(keys: Iterable[str]) -> dict[str, dict[str, range]]:
+    """For the per-row state of tables split by columns: the saved keys, with their columns."""
+    shards: dict[str, dict[str, range]] = defaultdict(dict)
+    for key in keys:
+        table, _, name = key.rpartition(".")
+        name, _, columns = name.partition(COLUMNS)
+        if columns and key.startswith(TABLES):
+            start, stop = columns.split(":")
+            shards[f"{table}.{name}"][key] = range(int(start), int(stop))
+    return shards
+
+
+class _ReadPlanner(dcp.DefaultLoadPlanner):
+    """Tells torch's reader where each piece goes."""
+
+    def __init__(self, reads: list[Read]) -> None:
+        super().__init__()
+        self._reads = {id(read.item): read for read in reads}
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        read = self._reads[id(read_item)]
+        return read.target if read.share == 1 else torch.empty_like(read.target, device="cpu")
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
+        read = self._reads[id(read_item)]
+        if read.share != 1:
+            read.target.copy_(tensor.mul_(read.share).add_(read.target.cpu()))

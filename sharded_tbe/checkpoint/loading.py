@@ -1,0 +1,85 @@
+"""Load a checkpoint into a model and its optimizer."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.ranks import group_size, together
+from sharded_tbe.checkpoint.archive import Archive
+from sharded_tbe.checkpoint.contents import Contents
+from sharded_tbe.checkpoint.dense import DenseState
+from sharded_tbe.checkpoint.format import MODEL, Only
+from sharded_tbe.checkpoint.optimizers import OptimizerState, Restoration
+from sharded_tbe.checkpoint.schedules import read_extra, restore_rates
+from sharded_tbe.errors import InvalidValueError
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    only: Only = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> Any:
+    """Load a checkpoint in place, and return its `extra`. Call it on every rank.
+
+    `only` loads just the `"weights"` or just the `"optimizer"` state. Nothing is changed unless
+    the files are intact and hold all that is asked for. They must be trusted: see `Reader`.
+    """
+    with together(process_group):
+        check_choice("only", only, Only)
+        archive, contents = Archive(Path(path)), Contents(model)
+        dense, extra = DenseState(contents), read_extra(archive)
+        loads_weights, loads_optimizer = only != "optimizer", only != "weights"
+        restoration = Restoration([], [])
+        if loads_optimizer:
+            restoration = OptimizerState(contents, dense, optimizer).restoration(archive)
+        weights = contents.weights() if loads_weights else ()
+        reads = archive.plan([*weights, *restoration.blocks])
+        dense_state = dense.read(archive) if loads_weights else None
+    if dense_state is not None:
+        _load_dense(archive, contents, dense, dense_state, process_group)
+    with together(process_group):
+        contents.prepare_writes()
+        archive.fill(reads)
+        for assign in restoration.assignments:
+            assign()
+        if loads_optimizer:
+            restore_rates(archive, contents, optimizer)
+        if loads_weights:
+            dense.finish()
+    return extra
+
+
+def _load_dense(
+    archive: Archive,
+    contents: Contents,
+    dense: DenseState,
+    state: dict[str, Any],
+    group: dist.ProcessGroup | None,
+) -> None:
+    """Only the modules know whether they can take `state`. If one cannot, put everything back."""
+    before = dense.copy()
+    try:
+        with together(group):
+            errors = dense.load(state, archive.header.module_versions)
+            if errors.missing:
+                raise archive.lacks(MODEL + errors.missing[0])
+            if errors.messages:
+                for name, value in dense.entries.items():
+                    if MODEL + name in archive.tensors and isinstance(value, torch.Tensor):
+                        archive.check_size(MODEL + name, value.size())
+                raise InvalidValueError(
+                    f"checkpoint {archive.path} does not fit the model: {errors.messages[0]}"
+                )
+            if archive.writers != group_size(group):
+                contents.check_resharded()
+    except Exception:
+        dense.load(before, dense.versions)
+        raise
