@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -20,19 +20,27 @@ MAX_ROWS = 2**40
 MAX_CACHE_BYTES = 2**50
 
 
+class _Unstated(str):
+    """A default that can be told from the same word given as an argument."""
+
+
+_UNSTATED_HBM: Any = _Unstated("hbm")
+
+
 @dataclass(frozen=True)
 class Table:
     """One embedding table, and where its rows live.
 
     A `cached` table adds `cache_fraction` of its rows (0.2 by default), or `cache_rows` slots,
-    to its module's cache. `init` fills the `[rows, dim]` weights in place; without it they are
-    uniform within `sqrt(1 / rows)` of zero. A `frozen` table is read but never trained.
+    to its module's cache, and either makes `cached` the default placement. `init` fills the
+    `[rows, dim]` weights in place; without it they are uniform within `sqrt(1 / rows)` of zero. A
+    `frozen` table is read but never trained.
     """
 
     name: str
     rows: int
     dim: int
-    placement: Placement = "hbm"
+    placement: Placement = _UNSTATED_HBM
     cache_fraction: float | None = None
     _: KW_ONLY
     cache_rows: int | None = None
@@ -45,6 +53,9 @@ class Table:
         table = f"table {self.name!r}"
         object.__setattr__(self, "rows", check_count(f"{table}: rows", self.rows, 0, MAX_ROWS))
         object.__setattr__(self, "dim", check_count(f"{table}: dim", self.dim, 1, MAX_DIM))
+        if self.placement is _UNSTATED_HBM:
+            has_cache = self.cache_fraction is not None or self.cache_rows is not None
+            object.__setattr__(self, "placement", "cached" if has_cache else "hbm")
         check_choice(f"{table}: placement", self.placement, Placement)
         if self.cache_fraction is not None and self.cache_rows is not None:
             raise InvalidValueError(f"{table}: give cache_fraction or cache_rows, not both")

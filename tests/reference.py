@@ -155,6 +155,8 @@ class Reference:
             self.max_counter = 1 + max(
                 self.state[f"{t.name}.row_counter"].max() for t in self.tables
             )
+        if "summary" in self.state:
+            self.state["summary"].fill_(self.max_counter)
         for table, weights, used in zip(self.tables, self.weights, self.used, strict=True):
             if not table.frozen and used.any():
                 whole = {

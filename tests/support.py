@@ -1,5 +1,8 @@
 """Small modules, random batches and comparisons for the tests of the core."""
 
+import itertools
+import linecache
+import sys
 from dataclasses import dataclass, replace
 
 import torch
@@ -127,6 +130,30 @@ def train(tbe, batches, ahead=0):
             batches[i + ahead].prefetch(tbe)
         outputs.append(batch.train(tbe))
     return outputs
+
+
+def interrupted_at(line, call):
+    """Raise KeyboardInterrupt as `call` reaches that many lines of our code. Says if it did."""
+    lines = itertools.count(1)
+
+    def trace(frame, event, _):
+        if "sharded_tbe" not in frame.f_code.co_filename or frame.f_code.co_name == "__del__":
+            return None
+        # Python handles no signal at a `try`, nor between a `with` block's end and its `__exit__`.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+        if event == "line" and not text.startswith(("with ", "try:")) and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
 
 
 def snapshot(tbe):

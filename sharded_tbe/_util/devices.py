@@ -1,4 +1,6 @@
-"""Which device a module's `device` argument means."""
+"""Which device a module's `device` argument means, and how to work on it."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -23,3 +25,10 @@ def resolve_device(device: Device) -> torch.device:
         found = f"only {count}" if count else "no CUDA device"
         raise InvalidValueError(f"device is {device}, but torch finds {found}")
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+
+
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` the current one for a while, if it is a GPU of this machine."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        return torch.cuda.device(device)
+    return nullcontext()

@@ -1,5 +1,6 @@
 """Finds a model's tables, under keys that do not depend on the engine, and the rest of it."""
 
+import itertools
 import sys
 import zlib
 from collections import Counter
@@ -136,6 +137,14 @@ class Contents:
         if isinstance(module, TableBatchedEmbedding):
             return ModuleHolder(module)
         return self._torchrec.holder_of(module) if self._torchrec else None
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """The GPU that holds any of `model`, or else the CPU. NCCL's collectives must run there."""
+    modules = (each.device for each in model.modules() if isinstance(each, TableBatchedEmbedding))
+    tensors = (each.device for each in itertools.chain(model.parameters(), model.buffers()))
+    gpus = (device for device in itertools.chain(modules, tensors) if device.type == "cuda")
+    return next(gpus, torch.device("cpu"))
 
 
 def _uses_torchrec(model: nn.Module) -> bool:

@@ -60,7 +60,8 @@ class DenseState:
 
     def read(self, archive: Archive) -> dict[str, Any]:
         """The checkpoint's entries, each sharded as it is here. The model is left as it is."""
-        saved, state, blocks = saved_dense_keys(archive), {}, []
+        saved, state = saved_dense_keys(archive), {}
+        blocks: list[TensorBlock] = []
         for name, value in self.entries.items():
             if isinstance(value, torch.Tensor) and value.is_meta:
                 raise InvalidValueError(f"cannot load {MODEL}{name}: it is on the meta device")

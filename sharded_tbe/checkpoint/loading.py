@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 
 from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.ranks import group_size, together
 from sharded_tbe.checkpoint.archive import Archive
-from sharded_tbe.checkpoint.contents import Contents
+from sharded_tbe.checkpoint.contents import Contents, device_of
 from sharded_tbe.checkpoint.dense import DenseState
 from sharded_tbe.checkpoint.format import MODEL, Only
 from sharded_tbe.checkpoint.optimizers import OptimizerState, Restoration
@@ -32,9 +33,20 @@ def load(
     `only` loads just the `"weights"` or just the `"optimizer"` state. Nothing is changed unless
     the files are intact and hold all that is asked for. They must be trusted: see `Reader`.
     """
+    with on_device(device_of(model)):
+        return _load(Path(path), model, optimizer, only, process_group)
+
+
+def _load(
+    path: Path,
+    model: nn.Module,
+    optimizer: Any,
+    only: Only,
+    process_group: dist.ProcessGroup | None,
+) -> Any:
     with together(process_group):
         check_choice("only", only, Only)
-        archive, contents = Archive(Path(path)), Contents(model)
+        archive, contents = Archive(path), Contents(model)
         dense, extra = DenseState(contents), read_extra(archive)
         loads_weights, loads_optimizer = only != "optimizer", only != "weights"
         restoration = Restoration([], [])

@@ -61,7 +61,7 @@ class OptimizerState:
 
     def numbers(self) -> dict[str, Any]:
         """The torch optimizer's state that is not tensors."""
-        numbers = {}
+        numbers: dict[str, Any] = {}
         for each in self._trained:
             for name, value in each.state.items():
                 if value is None or isinstance(value, int | float | str):

@@ -21,11 +21,12 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.files import staged_folder, write_folder, writing
 from sharded_tbe._util.ranks import is_first, together
 from sharded_tbe.checkpoint import format
 from sharded_tbe.checkpoint.checksums import checksums_of, computing_checksums
-from sharded_tbe.checkpoint.contents import Contents
+from sharded_tbe.checkpoint.contents import Contents, device_of
 from sharded_tbe.checkpoint.dense import DenseState
 from sharded_tbe.checkpoint.format import Only, TensorBlock
 from sharded_tbe.checkpoint.header import HEADER, Header
@@ -52,11 +53,11 @@ def save(
     just the `"optimizer"` state. The folder appears whole or not at all.
     """
     folder, leads = Path(path).absolute(), is_first(process_group)
-    with together(process_group):
-        check_choice("only", only, Only)
-        header, blocks = _collect(model, optimizer, extra, only, leads)
-        planner = _ChunkPlanner(blocks)
-    with ExitStack() as publication:
+    with on_device(device_of(model)), ExitStack() as publication:
+        with together(process_group):
+            check_choice("only", only, Only)
+            header, blocks = _collect(model, optimizer, extra, only, leads)
+            planner = _ChunkPlanner(blocks)
         with together(process_group):
             if leads:
                 publication.enter_context(write_folder(folder, OWN_FILES, _refuse_to_replace))

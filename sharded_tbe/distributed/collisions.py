@@ -18,7 +18,8 @@ from torchrec.distributed.mc_embeddingbag import (
 )
 from torchrec.distributed.types import ShardingEnv
 
-from sharded_tbe.distributed.kernel import TorchRecKernel
+from sharded_tbe.distributed.hooks import check_hooks, hook
+from sharded_tbe.distributed.interface import FbgemmInterface
 
 
 class _EvictsByRow:
@@ -27,14 +28,15 @@ class _EvictsByRow:
     _table_to_tbe_and_index: dict[str, tuple[Any, torch.Tensor]]
     _embedding_module: Any
 
+    @hook
     def _evict(self, evictions_per_table: Mapping[str, torch.Tensor | None]) -> None:
         for table, ids in evictions_per_table.items():
             if ids is None:
                 continue
-            kernel, number = self._table_to_tbe_and_index[table]
-            if isinstance(kernel, TorchRecKernel):
+            module, number = self._table_to_tbe_and_index[table]
+            if isinstance(module, FbgemmInterface):
                 config = self._embedding_module._table_name_to_config[table]
-                kernel.reset_rows(int(number), ids, config.init_fn)
+                module.reset_rows(int(number), ids, config.init_fn)
             else:
                 super()._evict({table: ids})  # type: ignore[misc]
 
@@ -62,6 +64,7 @@ class _ShardsWithCollisions:
         device: torch.device | None = None,
         module_fqn: str | None = None,
     ) -> Any:
+        check_hooks(self._collection)
         device = device or torch.device("cuda")  # This is TorchRec's default here.
         return self._collection(module, params, self._e_sharder, self._mc_sharder, env, device)
 

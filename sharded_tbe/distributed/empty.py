@@ -11,6 +11,8 @@ from torchrec import KeyedJaggedTensor
 from torchrec.distributed.sharding.rw_sharding import RwSparseFeaturesDist
 from torchrec.distributed.sharding.twrw_sharding import TwRwSparseFeaturesDist
 
+from sharded_tbe.distributed.hooks import check_hooks, hook
+
 
 class _TakesEmpty:
     """A copy of TorchRec's exchange that sends an empty batch on without splitting it."""
@@ -20,12 +22,14 @@ class _TakesEmpty:
     _has_feature_processor: bool
 
     def __init__(self, stock: nn.Module) -> None:
+        check_hooks(type(self))
         vars(self).update(vars(stock))
 
     def _order(self, features: int) -> list[int]:
         """The feature behind each key that is sent."""
         raise NotImplementedError
 
+    @hook
     def forward(self, features: KeyedJaggedTensor) -> Any:
         if features.lengths().numel():
             return super().forward(features)  # type: ignore[misc]

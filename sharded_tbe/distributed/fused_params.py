@@ -36,24 +36,30 @@ DECAY_MODES = {"NONE": None, "L2": "l2", "DECOUPLE": "decoupled"}
 HYPERPARAMETERS = ("eps", "beta1", "beta2", "weight_decay", "momentum", "eta", "max_norm")
 WAYS = 32  # The slots in one of FBGEMM's cache sets.
 
-# Keys that TorchRec consumes, or that switch on in FBGEMM what is always on here.
-WITHOUT_EFFECT = {
+# Keys that TorchRec adds or consumes itself.
+OF_TORCHREC = {
     "_batch_key",
     "use_one_tbe_per_table",
     "embedding_table_index_type",
     "embedding_table_offset_type",
-    "prefetch_pipeline",
-    "uvm_host_mapped",
+}
+# Keys that only tune FBGEMM's speed, memory or logging, and so change no result.
+WITHOUT_EFFECT = {
+    "cache_reserved_memory",
+    "embedding_shard_info",
     "gather_uvm_cache_stats",
+    "multipass_prefetch_config",
+    "prefetch_pipeline",
     "record_cache_metrics",
+    "stats_reporter_config",
+    "table_names",
+    "tbe_input_multiplexer_config",
+    "use_experimental_tbe",
+    "uvm_host_mapped",
+    "uvm_non_rowwise_momentum",
 }
 # FBGEMM's features that we lack, and the value that leaves each off.
-ONLY_OFF = {
-    "cache_reserved_memory": 0,
-    "uvm_non_rowwise_momentum": False,
-    "use_experimental_tbe": False,
-    "enable_raw_embedding_streaming": False,
-}
+ONLY_OFF = {"enable_raw_embedding_streaming": False, "is_qr_tbe": False}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +73,7 @@ class SharderOptions:
     stats_interval: int = 100
     stats_reporter: Callable[[Any], object] | None = None
     check_accesses: bool = False
+    grad_scaler: torch.amp.GradScaler | None = None
 
     def __post_init__(self) -> None:
         check_count("accumulate", self.accumulate, 1, MAX_ACCUMULATE)
@@ -77,6 +84,7 @@ class FusedParams:
     """What one table's `fused_params` ask for."""
 
     optimizer: optim.Optimizer
+    may_decay: bool  # Without a `weight_decay_mode`, rowwise Adagrad ignores its `weight_decay`.
     weights_dtype: torch.dtype
     output_dtype: torch.dtype
     stochastic_rounding: bool
@@ -94,7 +102,7 @@ def read_fused_params(
         key: value
         for key, value in (fused_params or {}).items()
         if value is not None
-        and key not in WITHOUT_EFFECT
+        and key not in OF_TORCHREC | WITHOUT_EFFECT
         and not (key in ONLY_OFF and value == ONLY_OFF[key])
     }
     try:
@@ -113,8 +121,10 @@ def read_fused_params(
                 f"cache_load_factor must be above 0 and at most 1, not {fraction}"
             )
         cache_changes = _pop_cache_changes(params)
+        optimizer, may_decay = _pop_optimizer(params)
         settings = FusedParams(
-            optimizer=_pop_optimizer(params),
+            optimizer=optimizer,
+            may_decay=may_decay,
             weights_dtype=dtype,
             output_dtype=_choose("output_dtype", params.pop("output_dtype", "FP32"), DTYPES),
             stochastic_rounding=params.pop("stochastic_rounding", True),
@@ -151,8 +161,8 @@ def _pop_cache_changes(params: dict[str, Any]) -> dict[str, Any]:
     return changes
 
 
-def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
-    """Build the optimizer. As in FBGEMM, each reads only the hyperparameters of its formula."""
+def _pop_optimizer(params: dict[str, Any]) -> tuple[optim.Optimizer, bool]:
+    """The optimizer, and `may_decay`. As in FBGEMM, each reads only what its formula has."""
     choice = params.pop("optimizer", "EXACT_SGD")
     values = {key: params.pop(key) for key in HYPERPARAMETERS if key in params}
     if "learning_rate" in params:
@@ -166,10 +176,11 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
     if isinstance(choice, optim.Optimizer):
         if unknown := values.keys() - _fields(choice):
             raise InvalidValueError(f"{type(choice).__name__} has no {', '.join(sorted(unknown))}")
-        return dataclasses.replace(choice, **values)
+        return dataclasses.replace(choice, **values), True
 
     kind = _choose("optimizer", choice, optim.BY_FBGEMM_NAME)
     mode = params.pop("weight_decay_mode", "NONE")
+    may_decay = True
     if kind is optim.RowwiseAdagrad:
         if getattr(mode, "name", mode) == "COUNTER":
             if "counter_based_regularization" not in params:
@@ -183,8 +194,9 @@ def _pop_optimizer(params: dict[str, Any]) -> optim.Optimizer:
         if decay := _choose("weight_decay_mode", mode, DECAY_MODES):
             values["weight_decay_mode"] = decay
         else:
+            may_decay = False
             values.pop("weight_decay", None)
-    return kind(**{k: v for k, v in values.items() if k in _fields(kind)})
+    return kind(**{k: v for k, v in values.items() if k in _fields(kind)}), may_decay
 
 
 def _counter_values(counter: Any) -> dict[str, Any]:

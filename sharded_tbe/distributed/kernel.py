@@ -1,8 +1,9 @@
 """A `TableBatchedEmbedding` in the shape that TorchRec expects of an embedding kernel."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Set
+import logging
+from collections.abc import Callable, Iterator, Set
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,32 +11,35 @@ import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.batched_embedding_kernel import (
     BaseBatchedEmbeddingBag,
+    BatchedFusedEmbeddingBag,
     EmbeddingFusedOptimizer,
 )
-from torchrec.distributed.composable.table_batched_embedding_slice import TableBatchedEmbeddingSlice
 from torchrec.distributed.embedding_types import GroupedEmbeddingConfig, ShardedEmbeddingTable
-from torchrec.distributed.types import ShardingType
-from torchrec.optim.fused import FusedOptimizerModule
+from torchrec.distributed.types import ShardingEnv, ShardingEnv2D, ShardingType
 from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
-from sharded_tbe.distributed.fused_params import (
-    HYPERPARAMETERS,
-    FusedParams,
-    SharderOptions,
-    read_fused_params,
-)
+from sharded_tbe.distributed.fused_params import FusedParams, SharderOptions, read_fused_params
+from sharded_tbe.distributed.hooks import check_hooks, hook
+from sharded_tbe.distributed.interface import FbgemmInterface, on_device
 from sharded_tbe.distributed.names import original_name
+from sharded_tbe.distributed.parameters import FusedTableParameter
 from sharded_tbe.embedding.module import TableBatchedEmbedding
-from sharded_tbe.embedding.shards import check_window_closed, drop_window
-from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.storage.host import HostMemory
+from sharded_tbe.embedding.shards import (
+    check_window_closed,
+    drop_window,
+    mark_as_shard,
+    set_trained,
+)
 from sharded_tbe.tables import Table
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     """What the kernels of one lookup share."""
 
+    env: ShardingEnv
     pg: dist.ProcessGroup | None
     device: torch.device
     sharding_type: ShardingType | None  # The row-wise ones turn mean pooling into a sum.
@@ -48,15 +52,16 @@ def table_params(table: ShardedEmbeddingTable) -> FusedParams:
     return read_fused_params(table.name, table.data_type, kernel, table.fused_params)
 
 
-class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
+class TorchRecKernel(BatchedFusedEmbeddingBag):
     """One group of a rank's shards, pooled or not.
 
-    TorchRec reaches past a kernel to FBGEMM's module, as `emb_module`. Here that is the kernel
-    itself, which has the methods that TorchRec calls there.
+    It has the class of TorchRec's fused kernel, which the delta tracker asks for, but builds none
+    of that one's contents.
     """
 
     def __init__(self, config: GroupedEmbeddingConfig, site: Site) -> None:
-        super().__init__(config, site.pg, site.device, site.sharding_type)
+        check_hooks(type(self))
+        BaseBatchedEmbeddingBag.__init__(self, config, site.pg, site.device, site.sharding_type)
         settings = [table_params(table) for table in config.embedding_tables]
         tables = [
             Table(
@@ -73,7 +78,7 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         shared = next((own for own in settings if own.cache_changes), settings[0])
         options = dict(vars(site.options))
         options["cache"] = dataclasses.replace(site.options.cache, **shared.cache_changes)
-        self.tbe = TableBatchedEmbedding(
+        tbe = TableBatchedEmbedding(
             tables,
             optimizer=shared.optimizer,
             pooling=self._pooling.name.lower(),
@@ -85,15 +90,21 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
             bounds_check=shared.bounds_check,
             **options,
         )
-        self._weights_dtype = shared.weights_dtype
-        self._views_out = False
+        mark_as_shard(tbe)
+        self._emb_module = FbgemmInterface(tbe, shared)
         # TorchRec draws the weights here and again in `init_fn`. So do we: one seed, one model.
         self.init_parameters()
         self._optim = FusedOptimizer(config, self, site.pg)
-        self._param_per_table = dict(self._table_parameters())
+        self._parameters_by_table = dict(self._table_parameters())
+        self._emb_module.lends_to_replicas = isinstance(site.env, ShardingEnv2D)
 
+    @property
+    def tbe(self) -> TableBatchedEmbedding:
+        return self._emb_module.tbe
+
+    @hook
     def forward(self, features: KeyedJaggedTensor) -> torch.Tensor:
-        self._await_writes()
+        self._emb_module.await_writes()
         weights = features.weights_or_none()
         if weights is not None and (
             self._pooling.name == "NONE" or not weights.is_floating_point()
@@ -106,110 +117,34 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
         return output
 
     def prefetch(self, features: KeyedJaggedTensor) -> None:
-        self._await_writes()
+        self._emb_module.await_writes()
         self.tbe.prefetch(features.values(), features.offsets(), _batch_sizes(features))
 
+    @hook
     def flush(self) -> None:
         """TorchRec calls this before it hands out a state dict."""
         check_window_closed(self.tbe)
-        self.release_views()
+        self._emb_module.release_views()
 
+    @hook
     def purge(self) -> None:
         """TorchRec calls this before it loads a state dict."""
         drop_window(self.tbe)
-        self.release_views()
+        self._emb_module.release_views()
 
-    def release_views(self) -> None:
-        """Make the views that TorchRec holds safe to read and write."""
-        self._await_writes()
-        self.tbe.flush()
-        self._views_out = True
+    @hook
+    def split_embedding_weights(self) -> list[torch.Tensor]:
+        return self._emb_module.weight_views()
 
-    def _await_writes(self) -> None:
-        # Views are written on the user's stream; the next user may be another one, or the host.
-        if self._views_out:
-            self._views_out = False
-            if self.tbe.device.type == "cuda":
-                torch.cuda.synchronize(self.tbe.device)
-
-    @property
-    def emb_module(self) -> "TorchRecKernel":
-        return self
-
-    _emb_module = emb_module
-
-    @property
-    def fused_optimizer(self) -> "FusedOptimizer":
-        return self._optim
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        yield from ()
+    @hook
+    def named_parameters_by_table(self) -> Iterator[tuple[str, nn.Parameter]]:
+        yield from self._parameters_by_table.items()
 
     def named_parameters(
         self, prefix: str = "", *args: Any, **kwargs: Any
     ) -> Iterator[tuple[str, nn.Parameter]]:
         for name, parameter in self.named_parameters_by_table():
             yield f"{prefix}.{name}.weight".removeprefix("."), parameter
-
-    def split_embedding_weights(self) -> list[torch.Tensor]:
-        self._views_out = True
-        return [_on_device(view, self.tbe) for view in self.tbe.split_embedding_weights()]
-
-    def get_optimizer_state(self) -> list[dict[str, torch.Tensor]]:
-        self._views_out = True
-        return [
-            {name: _on_device(view, self.tbe) for name, view in state.items()}
-            for state in self.tbe.get_optimizer_state()
-        ]
-
-    def get_learning_rate(self) -> float:
-        return self.tbe.get_learning_rate()
-
-    def set_learning_rate(self, lr: float) -> None:
-        self.tbe.set_learning_rate(lr)
-
-    def set_optimizer_step(self, step: int) -> None:
-        self.tbe.step = step
-
-    def update_hyper_parameters(self, values: Mapping[str, float]) -> None:
-        # As in FBGEMM, an optimizer ignores the hyperparameters of the others.
-        if unknown := values.keys() - {"lr", *HYPERPARAMETERS}:
-            raise InvalidValueError(
-                f"unknown or unsupported hyperparameters: {', '.join(sorted(unknown))}"
-            )
-        optimizer: Any = self.tbe.optimizer
-        own = {name: value for name, value in values.items() if hasattr(optimizer, name)}
-        self.tbe.optimizer = dataclasses.replace(optimizer, **own)
-
-    def reset_embedding_weight_momentum(
-        self,
-        pruned_indices: torch.Tensor,
-        pruned_indices_offsets: torch.Tensor,
-        logical_table_ids: torch.Tensor,
-        buffer_ids: torch.Tensor,
-    ) -> None:
-        """Zero the state of rows that TorchRec's own managed-collision sharders evict.
-
-        They then write the weights through views, so unlike `reset_rows` this flushes the cache.
-        """
-        states = self.get_optimizer_state()
-        bounds = itertools.pairwise(pruned_indices_offsets.tolist())
-        for table, (start, stop) in zip(logical_table_ids.tolist(), bounds, strict=True):
-            for state in states[table].values():
-                state[pruned_indices[start:stop]] = 0
-
-    def reset_rows(
-        self, number: int, ids: torch.Tensor, init: Callable[[torch.Tensor], torch.Tensor]
-    ) -> None:
-        """Give rows of shard `number` new weights, and no optimizer state."""
-        self._await_writes()
-        table, dtype = self.tbe.tables[number], self._weights_dtype
-        with torch.no_grad():
-            drawn = init(ids.new_zeros(len(ids), table.dim, dtype=dtype))
-        distinct, lines = ids.unique(return_inverse=True)
-        weights = drawn.new_empty(len(distinct), table.dim).index_put_((lines,), drawn)
-        state = () if table.frozen or self.tbe.optimizer is None else self.tbe.optimizer.state
-        self.tbe.write_rows(table.name, distinct, weights, dict.fromkeys(state, 0))
 
     def _shard_name(self, table: ShardedEmbeddingTable) -> str:
         name = original_name(table.name)
@@ -220,67 +155,68 @@ class TorchRecKernel(BaseBatchedEmbeddingBag, FusedOptimizerModule):
 
     def _table_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """One parameter per table: its column shards on this rank, stacked."""
-        weights, states = self.tbe.split_embedding_weights(), self.get_optimizer_state()
+        weights, states = self._emb_module.weight_views(), self._emb_module.state_views()
         names = [table.name for table in self._config.embedding_tables]
-        on_device = self.split_embedding_weights()
         for name, count in self.table_name_to_count.items():
-            first = weights[names.index(name)]
-            size = count * first.numel()
-            flat = _on_device(first.as_strided((size,), (1,)), self.tbe)
-            parameter = TableBatchedEmbeddingSlice(flat, 0, size, count * len(first), first.size(1))
+            number = names.index(name)
+            first = self.tbe.tables[number]
+            flat = on_device(self.tbe._runtime.storage.adjacent_weights(number, count), self.tbe)
+            parameter = FusedTableParameter(flat, 0, len(flat), count * first.rows, first.dim)
+            parameter.set_trained = partial(_set_trained, self.tbe, range(number, number + count))
             parameter._in_backward_optimizers = [
-                FusedOptimizer(self._config, self, self._pg, name, parameter, on_device, states)
+                FusedOptimizer(self._config, self, self._pg, name, parameter, weights, states)
             ]
             yield name, parameter
 
 
-class FusedOptimizer(EmbeddingFusedOptimizer):
-    """TorchRec's optimizer, for state that may be in a cache: reading `state` flushes it."""
+def _set_trained(module: TableBatchedEmbedding, shards: range, trained: bool) -> None:
+    if set_trained(module, shards, trained) and not trained:
+        # A program that saves this flag and restores it later would freeze the table for good.
+        logger.warning(
+            "table %r is frozen until requires_grad_(True). As under FBGEMM, its requires_grad "
+            "was False while it trained too",
+            module.tables[shards.start].name,
+        )
 
-    _kernel: TorchRecKernel | None = None
+
+class FusedOptimizer(EmbeddingFusedOptimizer):
+    """TorchRec's optimizer, for state that may be in a cache."""
 
     def __init__(self, config: GroupedEmbeddingConfig, kernel: TorchRecKernel, *args: Any) -> None:
-        super().__init__(config, kernel, *args)
-        self._kernel = kernel
-
-    @property
-    def state(self) -> Any:
-        if self._kernel is not None:
-            self._kernel.release_views()
-        return self._state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self._state = state
+        super().__init__(config, kernel.emb_module, *args)
+        # Wrappers keep these dicts and not us, so it is they that must flush the cache.
+        for parameter, state in self.state.items():
+            self.state[parameter] = _TableState(state, kernel.emb_module.release_views)
 
 
-class _MappedMemory:
-    """Device-mapped host memory, which unified addressing lets a GPU use at the same address."""
+class _TableState(dict[str, Any]):
+    """A table's optimizer state by name. Reaching for a tensor brings them all up to date."""
 
-    def __init__(self, view: torch.Tensor, host: HostMemory) -> None:
-        # A state dict may outlive its model, so this keeps the memory and its mapping.
-        self.owners = view, host
-        self.__cuda_array_interface__ = {
-            "shape": (view.nbytes,),
-            "typestr": "|u1",
-            "data": (view.data_ptr(), False),
-            "version": 2,
-        }
+    def __init__(self, state: dict[str, Any], release_views: Callable[[], None]) -> None:
+        super().__init__(state)
+        self._release_views = release_views
 
+    def __getitem__(self, name: str) -> Any:
+        self._release_views()
+        return super().__getitem__(name)
 
-def _on_device(view: torch.Tensor, module: TableBatchedEmbedding) -> torch.Tensor:
-    """The same memory as a tensor on the module's device, as FBGEMM presents its host tables.
+    def __iter__(self) -> Iterator[str]:
+        # With this, `dict(state)` and `{**state}` also go through `__getitem__`.
+        return super().__iter__()
 
-    A `ShardedTensor` refuses a shard that is not on its placement's device, and TorchRec's
-    `module.to(device)` would copy a CPU parameter into device memory.
-    """
-    device = module.device
-    if view.device.type == device.type:
-        return view
-    if view.numel() == 0:
-        return torch.empty_like(view, device=device)
-    memory = torch.as_tensor(_MappedMemory(view, module._runtime.storage.host), device=device)
-    return memory.view(view.dtype).view(view.shape)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def items(self) -> Any:
+        self._release_views()
+        return super().items()
+
+    def values(self) -> Any:
+        self._release_views()
+        return super().values()
 
 
 def _batch_sizes(features: KeyedJaggedTensor) -> list[list[int]] | None:

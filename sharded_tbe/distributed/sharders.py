@@ -22,10 +22,17 @@ from torchrec.sparse.tensor_dict import maybe_td_to_kjt
 
 from sharded_tbe.distributed.collisions import CollisionBagSharder, CollisionSequenceSharder
 from sharded_tbe.distributed.empty import taking_empty_batches
-from sharded_tbe.distributed.fused_params import PLACEMENTS, SharderOptions, read_fused_params
+from sharded_tbe.distributed.fused_params import (
+    PLACEMENTS,
+    WITHOUT_EFFECT,
+    SharderOptions,
+    read_fused_params,
+)
+from sharded_tbe.distributed.hooks import changed_torchrec, check_hooks, hook
 from sharded_tbe.distributed.kernel import Site, TorchRecKernel
 from sharded_tbe.distributed.lookups import LookupMixin, PooledLookup, SequenceLookup
 from sharded_tbe.distributed.means import MeanDivisor
+from sharded_tbe.distributed.parameters import make_freezable
 from sharded_tbe.embedding.module import TableBatchedEmbedding
 from sharded_tbe.errors import InvalidValueError
 
@@ -52,8 +59,8 @@ def get_sharders(
 
     `fused_params`, `qcomm_codecs_registry` and `use_index_dedup` mean what they do to TorchRec's
     sharders. `options` go to every `TableBatchedEmbedding`: `accumulate`, `cache`, `host_dir`,
-    `seed`, `stats_interval`, `stats_reporter` and `check_accesses`. They may also be given as
-    keys of `fused_params`.
+    `seed`, `stats_interval`, `stats_reporter`, `check_accesses` and `grad_scaler`. They may also be
+    given as keys of `fused_params`.
     """
     names = [field.name for field in dataclasses.fields(SharderOptions)]
     if unknown := options.keys() - set(names):
@@ -105,15 +112,20 @@ class CollectionMixin:
         *args: Any,
         **kw: Any,
     ) -> None:
-        if isinstance(env, ShardingEnv2D):
+        if isinstance(env, ShardingEnv2D) and env.sharding_strategy.name == "FULLY_SHARDED":
             raise InvalidValueError(
-                "DMPCollection (2D parallelism) is not supported: it finds tables by FBGEMM's "
-                "class, and would never synchronize the replicas of ours"
+                "ShardingStrategy.FULLY_SHARDED is not supported: it frees and gathers the weights "
+                "at every step. To save device memory, place tables as fused_uvm_caching"
             )
+        check_hooks(type(self))
         self.options = options
         self._frozen: set[str] = set()
+        self._own_lookups = 0
         super().__init__(module, plan, env, *args, **kw)  # type: ignore[call-arg]
+        if self._own_lookups != len(self._lookups):
+            raise changed_torchrec("it has built lookups without calling _create_lookups")
 
+    @hook
     def create_grouped_sharding_infos(self, *args: Any, **kwargs: Any) -> Any:
         """Check every table on every rank, so that all fail together and none waits."""
         groups = super().create_grouped_sharding_infos(*args, **kwargs)  # type: ignore[misc]
@@ -122,12 +134,20 @@ class CollectionMixin:
                 _check_table(self._table_name_to_config[info.embedding_config.name], info)
                 if not info.param.requires_grad:
                     self._frozen.add(info.embedding_config.name)
+        given = [info.fused_params or {} for infos in groups.values() for info in infos]
+        if idle := WITHOUT_EFFECT & {key for params in given for key in params if params[key]}:
+            logger.warning(
+                "these fused_params only tune FBGEMM, and do nothing here: %s",
+                ", ".join(sorted(idle)),
+            )
         return groups
 
+    @hook
     def _create_input_dist(self, *args: Any, **kwargs: Any) -> None:
         super()._create_input_dist(*args, **kwargs)  # type: ignore[misc]
         self._input_dists[:] = map(taking_empty_batches, self._input_dists)
 
+    @hook
     def reset_parameters(self) -> None:
         for kernel in self.kernels():
             kernel.purge()
@@ -142,31 +162,49 @@ class CollectionMixin:
 
     def _add_lookup(self, kind: type[LookupMixin], sharding_type: str, sharding: Any) -> None:
         if sharding_type == ShardingType.DATA_PARALLEL.value:
-            self._lookups.append(sharding.create_lookup())
-            return
+            lookup = sharding.create_lookup()
+        else:
+            lookup = self._sharded_lookup(kind, sharding_type, sharding)
+        for kernel in lookup._emb_modules:
+            if kernel.config.compute_kernel.value == DENSE:
+                make_freezable(kernel, self._frozen)
+            elif not isinstance(kernel, TorchRecKernel):
+                raise changed_torchrec("it has built a kernel without _create_embedding_kernel")
+        self._lookups.append(lookup)
+        self._own_lookups += 1
+
+    def _sharded_lookup(self, kind: type[LookupMixin], sharding_type: str, sharding: Any) -> Any:
         split = ROW_SPLITS.get(sharding_type)
         if split == ShardingType.TABLE_ROW_WISE:
             configs = sharding._grouped_embedding_configs_per_rank[sharding._rank]
         else:
             configs = sharding._grouped_embedding_configs
         device = torch.device(self._device or "cpu")
-        site = Site(sharding._pg, device, split, self.options, self._frozen)
+        site = Site(self._env, sharding._pg, device, split, self.options, self._frozen)
         stock = {"sharding_type": split} if kind is PooledLookup else {}
-        self._lookups.append(kind(configs, site, env=self._env, **stock))  # type: ignore[arg-type]
+        return kind(configs, site, **stock)
 
 
 class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
     """A sharded `EmbeddingBagCollection` on our kernels."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not hasattr(self, "_has_mean_pooling_callback"):
+            raise changed_torchrec("its collection has no _has_mean_pooling_callback")
+
+    @hook
     def _create_lookups(self) -> None:
         for name, sharding in zip(self._sharding_types, self._embedding_shardings, strict=True):
             self._add_lookup(PooledLookup, name, sharding)
 
+    @hook
     def _create_output_dist(self) -> None:
         super()._create_output_dist()
         self._has_mean_pooling_callback = False
         self._plan_means()
 
+    @hook
     def _update_output_dist(self) -> None:
         super()._update_output_dist()
         self._plan_means()
@@ -182,14 +220,17 @@ class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
         outputs = self._embedding_names, self._embedding_dims, self._device
         self._mean_divisor = MeanDivisor(means, *outputs) if means else None
 
+    @hook
     def input_dist(self, ctx: Any, features: Any) -> Any:
         if self._mean_divisor is not None:
             ctx.divisor = self._mean_divisor(maybe_td_to_kjt(features))
         return super().input_dist(ctx, features)
 
+    @hook
     def output_dist(self, ctx: Any, output: Any) -> Any:
         return self._divide(ctx, super().output_dist(ctx, output))
 
+    @hook
     def compute_and_output_dist(self, ctx: Any, input: Any) -> Any:
         return self._divide(ctx, super().compute_and_output_dist(ctx, input))
 
@@ -204,6 +245,7 @@ class BagCollection(CollectionMixin, ShardedEmbeddingBagCollection):
 class SequenceCollection(CollectionMixin, ShardedEmbeddingCollection):
     """A sharded `EmbeddingCollection` on our kernels."""
 
+    @hook
     def _create_lookups(self) -> None:
         for name, sharding in self._sharding_type_to_sharding.items():
             self._add_lookup(SequenceLookup, name, sharding)
@@ -216,13 +258,16 @@ class SharderMixin:
     qcomm_codecs_registry: dict[str, Any] | None
 
     def __init__(self, options: SharderOptions, **stock: Any) -> None:
+        check_hooks(type(self))
         super().__init__(**stock)
         self._options = options
 
+    @hook
     def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
         stock = super().compute_kernels(sharding_type, compute_device_type)  # type: ignore[misc]
         return [kernel for kernel in stock if kernel in PLACEMENTS or kernel == DENSE]
 
+    @hook
     def shard(
         self,
         module: nn.Module,
@@ -266,10 +311,6 @@ def _check_table(config: Any, info: Any) -> None:
         if getattr(config, flag, False):
             raise InvalidValueError(f"{table}: {flag} is not supported")
     if plan.compute_kernel == DENSE:
-        if not info.param.requires_grad:
-            raise InvalidValueError(
-                f"{table}: requires_grad=False needs a fused compute kernel, not dense"
-            )
         if plan.sharding_type != ShardingType.DATA_PARALLEL.value:
             logger.warning("%s stays on TorchRec's dense kernel, as its plan says", table)
         return

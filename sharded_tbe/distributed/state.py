@@ -121,7 +121,7 @@ def check_collision_slots(model: nn.Module) -> None:
 def _kernel_shards(kernel: Any) -> Iterator[TableShard]:
     positions = _positions(kernel)
     if isinstance(kernel, TorchRecKernel):
-        kernel.release_views()
+        kernel.emb_module.release_views()
         yield from module_shards(kernel.tbe, positions)
     elif isinstance(kernel.emb_module, SplitTableBatchedEmbeddingBagsCodegen):
         yield from _fbgemm_shards(kernel.emb_module, positions)

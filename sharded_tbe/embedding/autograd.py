@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from sharded_tbe._util.compat.autograd import will_run
 from sharded_tbe.embedding.inputs import Request
-from sharded_tbe.embedding.step import StepRunner
+from sharded_tbe.embedding.passes import BackwardResult, Passes
+from sharded_tbe.embedding.step import Backward
 from sharded_tbe.kernels.batch import Ids
 from sharded_tbe.storage.inflight import InFlight
 
 
-def look_up(runner: StepRunner, request: Request, leaves: Sequence[torch.Tensor]) -> torch.Tensor:
+def look_up(passes: Passes, request: Request, leaves: Sequence[torch.Tensor]) -> torch.Tensor:
     """The lookup's output, in autograd's graph if anything that it depends on wants a gradient.
 
-    `leaves` stand for the tables there. They are the tables' parameters, or with a fused optimizer
-    one empty tensor that never gets a gradient.
+    `leaves` stand for the tables there: see `TrainableTables`.
     """
     weights = request.sample_weights
     if torch.is_grad_enabled():
         learns_weights = weights is not None and weights.requires_grad
         if learns_weights or any(leaf.requires_grad for leaf in leaves):
-            return _Lookup.apply(runner, request, weights, *leaves)
-    out, _ = runner.forward(request, needs_backward=False)
+            return _Lookup.apply(passes, request, weights, *leaves)
+    out, _ = passes.forward(request, needs_backward=False, trains=False)
     return out
 
 
@@ -46,16 +47,18 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        runner: StepRunner,
+        passes: Passes,
         request: Request,
         sample_weights: torch.Tensor | None,
         *leaves: torch.Tensor,
     ) -> torch.Tensor:
-        out, batch = runner.forward(request, needs_backward=True)
+        ctx.trains = any(leaf.requires_grad for leaf in leaves)
+        out, batch = passes.forward(request, needs_backward=True, trains=ctx.trains)
         assert batch is not None
-        ctx.runner = runner
+        ctx.passes = passes
         ctx.leaves = leaves
-        ctx.owner = _BatchOwner(batch, runner.batches.abandoned)
+        ctx.frozen = passes.updates.frozen
+        ctx.owner = _BatchOwner(batch, passes.runner.batches.abandoned)
         ctx.segments = request.ids.segments
         ctx.is_weighted = sample_weights is not None
         ctx.save_for_backward(request.ids.indices, request.ids.offsets, sample_weights)
@@ -66,14 +69,28 @@ class _Lookup(torch.autograd.Function):
         # Gradients are on under `create_graph=True`. The wrapper costs too much to have always.
         if torch.is_grad_enabled():
             return once_differentiable(_Lookup.backward)(ctx, of_output)
-        source, sample_weights = ctx.owner.batch, None
-        if ctx.is_weighted or source.prepared is None:
-            indices, offsets, sample_weights = ctx.saved_tensors
-            if source.prepared is None:  # The batch has expired, or has had a backward pass.
-                source = Ids(indices, offsets, ctx.segments)
-        _, _, learns_weights, *_ = ctx.needs_input_grad
-        result = ctx.runner.backward(source, of_output, sample_weights, learns_weights)
-        of_leaves = [None] * len(ctx.leaves)
+        result = _run_backward(ctx, of_output)
+        of_leaves: list[torch.Tensor | None] = [None] * len(ctx.leaves)
         if result.of_rows is not None:
-            of_leaves = result.of_rows.sparse(ctx.runner.buffers.layout, ctx.leaves)
+            of_leaves = result.of_rows.sparse(ctx.passes.runner.buffers.layout, ctx.leaves)
         return None, None, result.of_sample_weights, *of_leaves
+
+
+def _run_backward(ctx: Any, of_output: torch.Tensor) -> BackwardResult:
+    passes, batch = ctx.passes, ctx.owner.batch
+    _, _, learns_weights, *_ = ctx.needs_input_grad
+    # As in torch, a table trains if it required a gradient in the forward pass and still does.
+    trains = ctx.trains and any(leaf.requires_grad for leaf in ctx.leaves)
+    if trains and learns_weights and passes.updates.optimizer is not None:
+        # This node may be running for the weights alone, which must not update the tables.
+        node_of_tables, _ = ctx.next_functions[-1]
+        trains = will_run(node_of_tables)
+    with passes.guard.turn:
+        passes.guard.settle()
+        ids = sample_weights = None
+        # A batch has been released if it has expired, or has had a backward pass.
+        if ctx.is_weighted or batch.prepared is None or passes.delays_updates:
+            indices, offsets, sample_weights = ctx.saved_tensors
+            ids = Ids(indices, offsets, ctx.segments)
+        lookup = Backward(batch, ids, of_output, sample_weights, ctx.frozen | passes.updates.frozen)
+        return passes.guard.run(passes.backward, lookup, ctx.owner, trains, learns_weights)

@@ -3,7 +3,7 @@
 Their number of rows is needed on the host, so unlike a fused step these wait for the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,14 @@ class RowGradients(NamedTuple):
         # No line is added to twice, so the result does not depend on the order of the adds.
         values.index_add_(0, other_lines, other.values)
         return RowGradients(keys, values)
+
+    def without(self, tables: Set[int], layout: Layout) -> "RowGradients":
+        """Without the rows of the tables that have these numbers."""
+        kept = torch.ones_like(self.keys, dtype=torch.bool)
+        for table, span in layout.split(self.keys):
+            if table.number in tables:
+                kept[span] = False
+        return RowGradients(self.keys[kept], self.values[kept])
 
     def as_batch(self, layout: Layout) -> Linearized:
         """A batch that uses each row once, and whose output's gradient is `values`."""

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from sharded_tbe._util.checks import check_count
-from sharded_tbe._util.devices import Device, resolve_device
+from sharded_tbe._util.devices import Device, on_device, resolve_device
 from sharded_tbe.embedding.autograd import look_up
 from sharded_tbe.embedding.options import ModuleOptions
 from sharded_tbe.embedding.persistence import PersistentTables
+from sharded_tbe.embedding.scaling import LossScaling
 from sharded_tbe.embedding.statistics import CacheReport, CacheStats
 from sharded_tbe.embedding.updates import UpdateState
 from sharded_tbe.errors import InvalidValueError
@@ -47,6 +48,8 @@ class TableBatchedEmbedding(PersistentTables):
         stats_interval: The step of the first cache report. Later ones grow rarer.
         stats_reporter: Gets each of those reports.
         check_accesses: Has the GPU's kernels check their every access to memory. This is slow.
+        grad_scaler: The one that scales the loss. The fused optimizer then unscales its gradients,
+            and skips a step in which they are not finite.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class TableBatchedEmbedding(PersistentTables):
         stats_interval: int = 100,
         stats_reporter: Callable[[CacheReport], object] | None = None,
         check_accesses: bool = False,
+        grad_scaler: torch.amp.GradScaler | None = None,
     ) -> None:
         stochastic = stochastic_rounding and weights_dtype != torch.float32
         updates = UpdateState(optimizer, accumulate, stochastic)
@@ -90,6 +94,7 @@ class TableBatchedEmbedding(PersistentTables):
             check_accesses=check_accesses,
         )
         super().__init__(options, updates, resolve_device(device))
+        self.grad_scaler = grad_scaler
 
     @property
     def uuid(self) -> str:
@@ -109,6 +114,19 @@ class TableBatchedEmbedding(PersistentTables):
             )
         self._updates.optimizer = optimizer
 
+    @property
+    def grad_scaler(self) -> torch.amp.GradScaler | None:
+        """It can be set at any time. A copy of the module, or one that is unpickled, has none."""
+        return None if self._updates.scaling is None else self._updates.scaling.scaler
+
+    @grad_scaler.setter
+    def grad_scaler(self, scaler: torch.amp.GradScaler | None) -> None:
+        if scaler is not None and self.optimizer is None:
+            raise InvalidValueError(
+                "grad_scaler needs a fused optimizer; without one, the scaler unscales .grad itself"
+            )
+        self._updates.scaling = None if scaler is None else LossScaling.of(scaler)
+
     def forward(
         self,
         indices: Any,
@@ -121,9 +139,9 @@ class TableBatchedEmbedding(PersistentTables):
         if torch.compiler.is_dynamo_compiling():  # As a decorator this would slow every eager call.
             return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)
         runtime = self._runtime
-        with runtime.entered():
+        with runtime.guard.turn, runtime.guard.on_device():
             request = runtime.parser.parse(indices, offsets, per_sample_weights, sizes)
-            out = look_up(runtime.runner, request, self._leaves)
+            out = look_up(runtime.passes, request, self._checked_leaves())
             runtime.after_forward()
         return out
 
@@ -136,27 +154,24 @@ class TableBatchedEmbedding(PersistentTables):
     ) -> None:
         """Prepare a batch and fetch its rows on side streams, for a forward of the same tensors."""
         runtime = self._runtime
-        with runtime.entered():
+        with runtime.guard.turn, runtime.guard.on_device():
             request = runtime.parser.parse(indices, offsets, None, batch_size_per_feature_per_rank)
-            runtime.runner.prefetch(request)
+            runtime.guard.run(runtime.runner.prefetch, request)
 
     def apply_gradients(self) -> None:
         """Apply what `accumulate` is holding now, and start a new window."""
-        with self._runtime.entered():
-            self._runtime.runner.apply_held()
+        self._runtime.guard.run(self._runtime.passes.apply_held)
 
     def read_rows(self, table: str, ids: Any) -> torch.Tensor:
         """A `[len(ids), dim]` copy of these rows of the named table, on the module's device.
 
         Like the three methods below, this leaves the cache as it is, and waits for the device.
         """
-        with self._runtime.entered():
-            return self._runtime.rows.read(table, ids)
+        return self._runtime.guard.run(self._runtime.rows.read, table, ids)
 
     def read_row_state(self, table: str, ids: Any) -> dict[str, torch.Tensor]:
         """A copy of the optimizer state of these rows, by name."""
-        with self._runtime.entered():
-            return self._runtime.rows.read_state(table, ids)
+        return self._runtime.guard.run(self._runtime.rows.read_state, table, ids)
 
     def write_rows(
         self, table: str, ids: Any, values: Any, state: Mapping[str, Any] | None = None
@@ -165,8 +180,7 @@ class TableBatchedEmbedding(PersistentTables):
 
         A single number stands for all the elements, so `state={"sum": 0}` resets that state.
         """
-        with self._runtime.entered():
-            self._runtime.rows.write(table, ids, values, state or {})
+        self._runtime.guard.run(self._runtime.rows.write, table, ids, values, state or {})
 
     def iter_rows(
         self, table: str, chunk_rows: int | None = None
@@ -212,22 +226,24 @@ class TableBatchedEmbedding(PersistentTables):
 
     def warm_cache(self, counts: Mapping[str, Any]) -> None:
         """Load the most used rows. Each table's name maps to `counts[rows]` or `(ids, counts)`."""
-        with self._runtime.entered():
-            self._runtime.rows.warm(counts)
+        self._runtime.guard.run(self._runtime.rows.warm, counts)
 
     def cache_stats(self) -> CacheStats:
         """Counts since the start or the last reset. This waits for batches being prepared."""
         monitor = self._runtime.cache_monitor
-        return CacheStats() if monitor is None else monitor.stats()
+        with self._runtime.guard.turn, on_device(self.device):
+            return CacheStats() if monitor is None else monitor.stats()
 
     def reset_cache_stats(self) -> None:
         if self._runtime.cache_monitor is not None:
-            self._runtime.cache_monitor.reset()
+            with self._runtime.guard.turn, on_device(self.device):
+                self._runtime.cache_monitor.reset()
 
     def bounds_errors(self) -> dict[str, int]:
         """Bad ids and offsets so far, for each table that had any. This waits for the device."""
         monitor = self._runtime.bounds_monitor
-        return {} if monitor is None else monitor.totals()
+        with self._runtime.guard.turn:
+            return {} if monitor is None else monitor.totals()
 
     def extra_repr(self) -> str:
         return f"{len(self.tables)} tables, {self.optimizer}, pooling={self._options.pooling!r}"

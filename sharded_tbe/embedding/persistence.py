@@ -1,34 +1,34 @@
 """What `nn.Module` does with parameters, done for tables: state dicts, moves and pickles."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 
 from sharded_tbe._util.checks import check_count
-from sharded_tbe._util.devices import resolve_device
+from sharded_tbe._util.devices import on_device, resolve_device
 from sharded_tbe._util.log import InstanceLogger
+from sharded_tbe.embedding.leaves import TrainableTables
 from sharded_tbe.embedding.options import ModuleOptions
 from sharded_tbe.embedding.runtime import Runtime
 from sharded_tbe.embedding.updates import UpdateState
 from sharded_tbe.errors import InvalidStateError
 from sharded_tbe.sizing import MAX_STEPS
-from sharded_tbe.tables import Table
+
+# The entries of a state dict that belong to no table.
+_STEP, _SUMMARY = "step", "summary"
+# A pickle leaves out these attributes, or holds them under "parts".
+_REBUILT = ("_options", "_updates", "_runtime", "_leaves", "_addresses", "logger")
 
 
-class PersistentTables(torch.nn.Module):
+class PersistentTables(TrainableTables):
     """The base of `TableBatchedEmbedding`: it owns the tables, and saves, loads and moves them."""
 
     def __init__(self, options: ModuleOptions, updates: UpdateState, device: torch.device) -> None:
-        super().__init__()
-        self._options = options
-        self._updates = updates
+        super().__init__(options, updates)
         self.logger = InstanceLogger()
-        self._build(device, state=None)
-
-    @property
-    def tables(self) -> tuple[Table, ...]:
-        return self._options.tables
+        self._build(device, entries={})
 
     @property
     def device(self) -> torch.device:
@@ -51,44 +51,57 @@ class PersistentTables(torch.nn.Module):
 
     def flush(self) -> None:
         """Make views of weights and state safe to read and write until the next forward."""
-        if self.device.type != "meta":
-            with self._runtime.entered():
-                self._runtime.rows.flush()
+        runtime = self._runtime
+        if self.device.type != "meta" and runtime.storage.plan.memory.host_bytes:
+            runtime.guard.run(runtime.rows.flush)
 
-    def _build(self, device: torch.device, state: Mapping[str, torch.Tensor] | None) -> None:
-        """Allocate the tables on `device`, and load `state` into them or else initialize them."""
-        self._runtime = Runtime(self._options, self._updates, device, self.logger)
-        storage = self._runtime.storage
-        # See `autograd.look_up`.
-        self._leaves: list[torch.Tensor] = []
-        if self._options.fused:
-            trains = not all(table.frozen for table in self.tables)
-            self._leaves.append(torch.empty(0, device=device, requires_grad=trains))
-        else:
-            for number, table in enumerate(self.tables):
-                weight = torch.nn.Parameter(storage.weights(number), not table.frozen)
-                self.register_parameter(f"weight_{number}", weight)
-                self._leaves.append(weight)
-        if state is None:
-            storage.initialize()
-        else:
-            self.load_state_dict(state)
+    def _build(self, device: torch.device, entries: Mapping[str, torch.Tensor]) -> None:
+        """Allocate the tables on `device`, and fill them from `entries` or else initialize them."""
+        with on_device(device):
+            self._runtime = Runtime(self._options, self._updates, device, self.logger)
+            self._attach_leaves(self._runtime.storage)
+            if any(f"{table.name}.weight" not in entries for table in self.tables):
+                self._runtime.storage.initialize()
+            if entries:
+                self._load_entries(entries)
 
-    def _views(self, prefix: str) -> dict[str, torch.Tensor]:
+    def _entries(self) -> dict[str, torch.Tensor]:
+        """The state dict's own entries, without a prefix. Those of tables are views."""
         self.flush()
-        storage, views = self._runtime.storage, {}
+        storage, updates, entries = self._runtime.storage, self._updates, {}
         for number, table in enumerate(self.tables):
             for name, view in {"weight": storage.weights(number), **storage.state(number)}.items():
-                views[f"{prefix}{table.name}.{name}"] = view
-        return views | {f"{prefix}step": torch.tensor(self.step, device="cpu")}
+                entries[f"{table.name}.{name}"] = view
+        entries[_STEP] = torch.tensor(self.step, device="cpu")
+        if updates.optimizer is not None and updates.optimizer._needs_summary:
+            unknown = torch.zeros(1, device="cpu")  # A real one is never 0.
+            entries[_SUMMARY] = unknown if updates.summary is None else updates.summary.cpu()
+        return entries
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _entries_to_keep(self) -> dict[str, torch.Tensor]:
         if self.pending_gradients:
             raise InvalidStateError(
                 f"{self.pending_gradients} of {self._updates.accumulate} accumulated gradients "
                 "would be lost: save at the end of a window, or call apply_gradients() first"
             )
-        destination.update(self._views(prefix))
+        return self._entries()
+
+    def _load_entries(self, given: Mapping[str, torch.Tensor]) -> None:
+        views = self._entries()
+        for key in views.keys() & given.keys() - {_STEP, _SUMMARY}:
+            views[key].copy_(given[key].detach())
+        self.step = int(given.get(_STEP, self.step))
+        if _SUMMARY in given and given[_SUMMARY].item():
+            self._updates.summary = given[_SUMMARY].to(self.device, torch.float32, copy=True)
+        self._updates.drop_held()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        entries = self._entries_to_keep()
+        if keep_vars and not self._options.fused:
+            names = [f"{table.name}.weight" for table in self.tables]
+            entries.update(zip(names, self._leaves, strict=True))
+        destination.update({prefix + key: value for key, value in entries.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -100,38 +113,88 @@ class PersistentTables(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        views = self._views(prefix)
-        missing_keys += [key for key in views if key not in state_dict]
-        unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in views]
-        given = {key: torch.as_tensor(state_dict[key]) for key in views if key in state_dict}
-        wrong = [
-            f"{key} has shape {tuple(value.shape)}, and the module's is {tuple(views[key].shape)}"
+        # This runs the hooks, which may change `state_dict`, and loads what a subclass adds.
+        unknown: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unknown, error_msgs
+        )
+        views = self._entries()
+        of_tables = tuple(f"{prefix}{table.name}." for table in self.tables)
+        strays = dict.fromkeys([*unknown, *(k for k in state_dict if k.startswith(of_tables))])
+        unexpected_keys += [key for key in strays if key[len(prefix) :] not in {*views, _SUMMARY}]
+        given = {
+            k: torch.as_tensor(state_dict[prefix + k]) for k in views if prefix + k in state_dict
+        }
+        # The first release saved no summary.
+        missing_keys += [prefix + key for key in views if key not in given and key != _SUMMARY]
+        errors = [
+            f"{prefix}{key} has shape {tuple(value.shape)}, and the module's is "
+            f"{tuple(views[key].shape)}"
             for key, value in given.items()
             if value.shape != views[key].shape
         ]
-        error_msgs += wrong
-        if not wrong:
-            for key, value in given.items():
-                views[key].copy_(value.detach())
-            self.step = int(views[f"{prefix}step"])
-            self._updates.drop_held()
+        device = _device_of({k: v for k, v in given.items() if k not in (_STEP, _SUMMARY)})
+        assigns = local_metadata.get("assign_to_params_buffers", False)
+        must_build = self.device.type == "meta" and device is not None
+        if must_build and not assigns:
+            errors.append(
+                f"{prefix}{next(iter(given))} cannot be copied to the meta device: pass "
+                "assign=True, or call to_empty(device=...) first"
+            )
+        error_msgs += errors
+        if errors:
+            return
+        if must_build:
+            self._build(resolve_device(device), given)
+        else:
+            self._load_entries(given)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`to`, `cuda` and `to_empty` rebuild the module on the new device. Casts pass it by."""
-        device = fn(torch.empty(0, device=self.device)).device
-        if device != self.device:
-            has_values = "meta" not in (device.type, self.device.type)
-            self._build(resolve_device(device), self.state_dict() if has_values else None)
-        return self
+        probe = fn(torch.empty(1, device=self.device))
+        if probe.is_cpu and probe.is_shared():
+            warnings.warn(
+                "share_memory() does not share a TableBatchedEmbedding's tables: each process "
+                "trains its own copy. Use sharded_tbe.distributed for several processes",
+                stacklevel=3,
+            )
+        if probe.device != self.device:
+            has_values = "meta" not in (probe.device.type, self.device.type)
+            self._build(resolve_device(probe.device), self._entries_to_keep() if has_values else {})
+        return super()._apply(fn, recurse)
+
+    def __copy__(self) -> Self:
+        """As for any module, a shallow copy shares the weights."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
-        state = None if self.device.type == "meta" else self.state_dict()
-        return {"parts": (self._options, self._updates, self.training, self.device, state)}
+        entries = None if self.device.type == "meta" else self._entries_to_keep()
+        return {
+            "parts": (self._options, self._updates, self.training, self.device, entries),
+            # `map_location` moves this, whether or not any table is on the device.
+            "probe": torch.zeros(1, device=self.device),
+            "attributes": {k: v for k, v in super().__getstate__().items() if k not in _REBUILT},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__init__()
-        self._options, self._updates, self.training, device, tensors = state["parts"]
-        self.logger = InstanceLogger()
-        summary = self._updates.summary
-        self._build(device, tensors)
-        self._updates.summary = summary
+        options, updates, training, saved_device, entries = state["parts"]
+        TrainableTables.__init__(self, options, updates)
+        vars(self).update(state.get("attributes", {}), training=training, logger=InstanceLogger())
+        if "probe" in state:
+            device = state["probe"].device
+        else:  # The first release saved none, so only its tensors can show a `map_location`.
+            all_on_host = all(table.placement != "hbm" for table in options.tables)
+            device = _device_of(entries or {}) or saved_device
+            if device.type == "cpu" and all_on_host and torch.cuda.is_available():
+                device = saved_device
+        summary = updates.summary
+        self._build(resolve_device(device), {} if device.type == "meta" else entries or {})
+        updates.summary = None if summary is None else summary.to(self.device)
+
+
+def _device_of(entries: Mapping[str, torch.Tensor]) -> torch.device | None:
+    """The GPU that has any of these tensors, else the CPU. None if all are on the meta device."""
+    devices = [tensor.device for tensor in entries.values() if not tensor.is_meta]
+    return max(devices, key=lambda device: device.type == "cuda", default=None)

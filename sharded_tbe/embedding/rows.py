@@ -63,11 +63,10 @@ class RowAccess:
     def flush(self) -> None:
         """Make each table's own tier hold all of its rows, until the next forward pass."""
         batches = self._batches
-        if self._storage.plan.memory.host_bytes:
-            with batches.side_streams_paused():
-                if batches.cache is not None:
-                    batches.cache.write_back()
-            batches.streams.synchronize()
+        with batches.side_streams_paused():
+            if batches.cache is not None:
+                batches.cache.write_back()
+        batches.streams.synchronize()
 
     def warm(self, counts: Mapping[str, Any]) -> None:
         """Give the rows with the highest counts slots, leaving the statistics as they are."""

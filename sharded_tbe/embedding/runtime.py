@@ -1,27 +1,22 @@
 """Builds everything of a module that belongs to one device."""
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import torch
 
-from sharded_tbe._util.compat import current_device_index
 from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe._util.memory import format_bytes
 from sharded_tbe.embedding.bounds import BoundsMonitor
+from sharded_tbe.embedding.guard import Guard
 from sharded_tbe.embedding.inputs import InputParser
 from sharded_tbe.embedding.options import ModuleOptions
+from sharded_tbe.embedding.passes import Passes
 from sharded_tbe.embedding.rows import RowAccess
 from sharded_tbe.embedding.statistics import CacheMonitor
 from sharded_tbe.embedding.step import StepRunner
 from sharded_tbe.embedding.updates import UpdateState
-from sharded_tbe.errors import InvalidStateError
 from sharded_tbe.storage.allocation import Storage
 from sharded_tbe.storage.cache import RowCache
 from sharded_tbe.storage.inflight import InFlightBatches
 from sharded_tbe.storage.memory import MemoryPlan, plan_memory
-
-_NOTHING_TO_DO = nullcontext()
 
 
 class Runtime:
@@ -56,17 +51,9 @@ class Runtime:
             )
         faults = None if self.bounds_monitor is None else self.bounds_monitor.faults
         self.runner = StepRunner(buffers, self.batches, updates, options.output_dtype, faults)
+        self.guard = Guard(device, self.batches, self.storage.host)
+        self.passes = Passes(self.runner, updates, self.guard)
         _log_tables(logger, plan, device)
-
-    def entered(self) -> AbstractContextManager[Any]:
-        """The context in which to use any of these objects."""
-        if self.device.type == "meta":
-            raise InvalidStateError(
-                "the tables are on the meta device: call to_empty(device=...) first"
-            )
-        if self.device.type == "cpu" or self.device.index == current_device_index():
-            return _NOTHING_TO_DO
-        return torch.cuda.device(self.device)
 
     def after_forward(self) -> None:
         if self.cache_monitor is not None:

@@ -1,6 +1,6 @@
 """A piece of an embedding table, described in the same way whatever holds it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -125,6 +125,18 @@ def check_window_closed(module: TableBatchedEmbedding) -> None:
             f"table {module.tables[0].name!r} holds the gradients of {module.pending_gradients} "
             "micro-batches: finish the accumulation window or call apply_gradients() first"
         )
+
+
+def mark_as_shard(module: TableBatchedEmbedding) -> None:
+    """Tell `module` that other ranks are meant to hold other rows."""
+    module._updates.is_shard = True
+
+
+def set_trained(module: TableBatchedEmbedding, numbers: Iterable[int], trained: bool) -> bool:
+    """Freeze or thaw some of the module's tables. Returns whether that changed anything."""
+    before = module._updates.frozen
+    module._set_trained(numbers, trained)
+    return module._updates.frozen != before
 
 
 def summary_of(module: TableBatchedEmbedding) -> torch.Tensor | None:

@@ -18,15 +18,18 @@ from sharded_tbe.storage.host import with_huge_pages
 from sharded_tbe.storage.inflight import InFlight, InFlightBatches
 
 
-class BackwardResult(NamedTuple):
-    """The gradients that a backward pass hands to autograd."""
+class Backward(NamedTuple):
+    """What the backward pass of one lookup works on."""
 
-    of_sample_weights: torch.Tensor | None
-    of_rows: RowGradients | None  # Only without a fused optimizer.
+    batch: InFlight
+    ids: Ids | None  # To prepare the batch afresh, should it have been released.
+    of_output: torch.Tensor
+    sample_weights: torch.Tensor | None
+    frozen: frozenset[int]  # The tables that `requires_grad_` has frozen.
 
 
 class StepRunner:
-    """Runs the passes of a batch in their order. `autograd.py` ties them to torch's graph."""
+    """Launches the kernels of each stage of a step. `Passes` says when."""
 
     def __init__(
         self,
@@ -54,8 +57,8 @@ class StepRunner:
     ) -> tuple[torch.Tensor, InFlight | None]:
         """The output, and the batch that `backward` needs if there is to be one."""
         batches, ids = self.batches, request.ids
-        batch = batches.prefetched.pop(request.identity(), None) if batches.prefetched else None
         batches.refresh()
+        batch = batches.take_prefetched(ids, request.identity()) if batches.prefetched else None
         if batch is not None:
             batches.arrive(batch)
         elif batches.cache is not None:
@@ -70,65 +73,63 @@ class StepRunner:
             batches.release(batch)
         return out, None
 
-    def backward(
-        self,
-        source: InFlight | Ids,
-        of_output: torch.Tensor,
-        sample_weights: torch.Tensor | None,
-        learns_sample_weights: bool,
-    ) -> BackwardResult:
-        """Update the batch's rows, or hold or return their gradients. Ids are prepared afresh."""
-        updates, batches = self.updates, self.batches
-        batches.refresh()
-        batch = batches.start_now(source) if isinstance(source, Ids) else source
-        prepared = batch.prepared
-        assert prepared is not None
-        gradients = self._gradients(prepared, of_output, sample_weights)
-
-        of_sample_weights = of_rows = None
-        if sample_weights is not None and learns_sample_weights:
-            of_sample_weights = torch.zeros_like(sample_weights)
-            self._ops.weight_grad(self.buffers, prepared, gradients.of_output, of_sample_weights)
-            if prepared.mean_factors is not None:
-                of_sample_weights *= prepared.mean_factors
-        if updates.optimizer is None:
-            of_rows = sum_by_row(self.buffers, prepared, gradients, self._workspace)
-        elif updates.accumulate == 1:
-            self._update(prepared, gradients)
-        else:
-            updates.hold(sum_by_row(self.buffers, prepared, gradients, self._workspace))
-        batches.release(batch)
-        if updates.pending >= updates.accumulate:
-            self.apply_held()
-        return BackwardResult(of_sample_weights, of_rows)
-
-    def apply_held(self) -> None:
-        """Make one update from the gradients that accumulation has held."""
-        held = self.updates.held
-        if held is None:
-            return
+    def ready(self, lookup: Backward) -> Backward:
+        """`lookup` with its batch in flight, and its gradient clipped and aligned."""
         self.batches.refresh()
-        batch = self.batches.start_now(held.as_batch(self.buffers.layout))
-        assert batch.prepared is not None
-        self._update(batch.prepared, Gradients(held.values, batch.prepared.grad_offsets))
-        self.batches.release(batch)
-        self.updates.drop_held()
-
-    def _gradients(
-        self, prepared: Prepared, of_output: torch.Tensor, sample_weights: torch.Tensor | None
-    ) -> Gradients:
-        optimizer = self.updates.optimizer
+        if lookup.batch.prepared is None:
+            assert lookup.ids is not None
+            lookup = lookup._replace(batch=self.batches.start_now(lookup.ids))
+        optimizer, of_output = self.updates.optimizer, lookup.of_output
         if optimizer is not None and optimizer.max_gradient is not None:
             of_output = of_output.clamp(-optimizer.max_gradient, optimizer.max_gradient)
         if not of_output.is_contiguous() or of_output.data_ptr() % ALIGNMENT_BYTES:
             of_output = of_output.clone(memory_format=torch.contiguous_format)
-        factors = sample_weights
+        return lookup if of_output is lookup.of_output else lookup._replace(of_output=of_output)
+
+    def sample_weight_gradients(self, lookup: Backward) -> torch.Tensor:
+        prepared = lookup.batch.prepared
+        assert prepared is not None and lookup.sample_weights is not None
+        gradients = torch.zeros_like(lookup.sample_weights)
+        self._ops.weight_grad(self.buffers, prepared, lookup.of_output, gradients)
         if prepared.mean_factors is not None:
-            factors = prepared.mean_factors if factors is None else factors * prepared.mean_factors
-        if factors is not None:
-            factors = factors.index_select(0, prepared.order)
-        return Gradients(of_output, prepared.grad_offsets, factors)
+            gradients *= prepared.mean_factors
+        return gradients
+
+    def train(self, lookup: Backward) -> None:
+        """Update the batch's rows, and release it."""
+        if lookup.frozen:
+            self.apply(self.row_gradients(lookup))
+            return
+        prepared = lookup.batch.prepared
+        assert prepared is not None
+        self._update(prepared, _gradients(prepared, lookup))
+        self.batches.release(lookup.batch)
+
+    def row_gradients(self, lookup: Backward) -> RowGradients:
+        """Sum the gradients of the batch's rows, and release it."""
+        prepared = lookup.batch.prepared
+        assert prepared is not None
+        sums = sum_by_row(self.buffers, prepared, _gradients(prepared, lookup), self._workspace)
+        self.batches.release(lookup.batch)
+        return sums.without(lookup.frozen, self.buffers.layout) if lookup.frozen else sums
+
+    def apply(self, sums: RowGradients) -> None:
+        """Make one update from summed gradients."""
+        self.batches.refresh()
+        batch = self.batches.start_now(sums.as_batch(self.buffers.layout))
+        assert batch.prepared is not None
+        self._update(batch.prepared, Gradients(sums.values, batch.prepared.grad_offsets))
+        self.batches.release(batch)
 
     def _update(self, prepared: Prepared, gradients: Gradients) -> None:
         update = self.updates.next_update(self.buffers)
         self._ops.backward(self.buffers, prepared, gradients, update, self._workspace)
+
+
+def _gradients(prepared: Prepared, lookup: Backward) -> Gradients:
+    factors = lookup.sample_weights
+    if prepared.mean_factors is not None:
+        factors = prepared.mean_factors if factors is None else factors * prepared.mean_factors
+    if factors is not None:
+        factors = factors.index_select(0, prepared.order)
+    return Gradients(lookup.of_output, prepared.grad_offsets, factors)

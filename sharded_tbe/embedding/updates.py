@@ -1,11 +1,13 @@
 """How a module's gradients become updates, and how far its training has come."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from sharded_tbe._util.checks import check_count
 from sharded_tbe.embedding.gradients import RowGradients
+from sharded_tbe.embedding.scaling import LossScaling
 from sharded_tbe.errors import InvalidTypeError, InvalidValueError
 from sharded_tbe.kernels.buffers import Buffers
 from sharded_tbe.kernels.lookup.update import Update
@@ -27,6 +29,11 @@ class UpdateState:
     pending: int = 0  # The backward passes whose gradients are in `held`.
     held: RowGradients | None = None
     summary: torch.Tensor | None = None  # See `Optimizer._summary`.
+    # The numbers of the tables that `requires_grad_` has frozen, which keep their optimizer state.
+    frozen: frozenset[int] = frozenset()
+    scaling: LossScaling | None = None
+    overflowed: bool = False  # Whether a scaled gradient in `held` was not finite.
+    is_shard: bool = False  # Whether a sharder has built the module.
 
     def __post_init__(self) -> None:
         optimizer = self.optimizer
@@ -40,6 +47,15 @@ class UpdateState:
             raise InvalidTypeError(
                 f"optimizer must be like sharded_tbe.optim.SGD(lr=0.01), or None, not {optimizer!r}"
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the scaler would not follow the one that scales the loss.
+        return {**vars(self), "scaling": None}
+
+    @property
+    def enabled_scaling(self) -> LossScaling | None:
+        scaling = self.scaling
+        return scaling if scaling is not None and scaling.scaler.is_enabled() else None
 
     def next_update(self, buffers: Buffers) -> Update:
         """Count one more step, and return what the kernels need for it."""
@@ -56,9 +72,9 @@ class UpdateState:
             stochastic_rounding=self.stochastic,
         )
 
-    def hold(self, gradients: RowGradients) -> None:
+    def hold(self, gradients: RowGradients, is_new_pass: bool) -> None:
         self.held = gradients if self.held is None else self.held.plus(gradients)
-        self.pending += 1
+        self.pending += is_new_pass
 
     def drop_held(self) -> None:
-        self.held, self.pending = None, 0
+        self.held, self.pending, self.overflowed = None, 0, False

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.launchers import TORCHRUN, Launch
 from sharded_tbe._util.ranks import from_every_rank
 from sharded_tbe.errors import InvalidStateError, InvalidValueError
@@ -70,13 +71,6 @@ def join_ranks(job: Job, launch: Launch | None) -> Iterator[Ranks]:
                 dist.destroy_process_group()
             raise
         dist.destroy_process_group()
-
-
-def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Make `device` the current one for a while, if it is a GPU of this machine."""
-    if device.type == "cuda" and torch.cuda.is_available():
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
 
 
 def _choose_device(job: Job, launch: Launch | None) -> torch.device:

@@ -93,7 +93,7 @@ class CounterRowwiseAdagrad(_Rowwise):
     """Rowwise Adagrad whose decay and rate follow a count of the steps that used each row.
 
     The fields are those of FBGEMM's `CounterBasedRegularizationDefinition`. The largest count
-    is read every `max_counter_update_freq` steps, and after a load.
+    is read every `max_counter_update_freq` steps.
     """
 
     config_name = "counter_rowwise_adagrad"
@@ -124,6 +124,10 @@ class CounterRowwiseAdagrad(_Rowwise):
             "boost": (mode == "tail_id_lr_increase") - (mode == "tail_id_lr_decrease"),
             "counter_sgd": mode == "counter_sgd",
         }
+
+    @property
+    def _needs_summary(self) -> bool:
+        return self.learning_rate_mode != "equal"
 
     def _summary(
         self, step: int, state: Mapping[str, torch.Tensor], last: torch.Tensor | None

@@ -68,6 +68,11 @@ class Optimizer:
         names = _parameters(type(self).update)[_INPUTS + len(self.state) :]
         return tuple([float(numbers[n] if n in numbers else getattr(self, n)) for n in names])
 
+    @property
+    def _needs_summary(self) -> bool:
+        """Whether the result of `_summary` can change an update, so that it has to be saved."""
+        return False
+
     def _summary(
         self, step: int, state: Mapping[str, torch.Tensor], last: torch.Tensor | None
     ) -> torch.Tensor | None:

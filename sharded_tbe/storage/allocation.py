@@ -54,14 +54,25 @@ class Storage:
 
     def weights(self, number: int) -> torch.Tensor:
         """A view of a table in its own tier, which lacks what the cache has not written back."""
-        return self.buffers.home(self.buffers.weights, self.layout.numbered(number))
+        return self._view(self.buffers.weights, number)
 
     def state(self, number: int) -> dict[str, torch.Tensor]:
         """Views like that of `weights`, of a table's optimizer state."""
         if self.tables[number].frozen:
             return {}
-        table = self.layout.numbered(number)
-        return {name: self.buffers.home(each, table) for name, each in self.buffers.states.items()}
+        return {name: self._view(tiers, number) for name, tiers in self.buffers.states.items()}
+
+    def adjacent_weights(self, number: int, count: int) -> torch.Tensor:
+        """A flat view of `count` tables of one shape and placement, from table `number` on."""
+        first = self.buffers.home(self.buffers.weights, self.layout.numbered(number))
+        return first.as_strided((count * first.numel(),), (1,))
+
+    @torch.inference_mode(False)
+    def _view(self, tiers: Tiers, number: int) -> torch.Tensor:
+        view = self.buffers.home(tiers, self.layout.numbered(number))
+        # Sending a CPU tensor to another process moves its whole storage to shared memory, from
+        # under the kernels. So a view gets a storage of its own, over the same memory.
+        return torch.from_dlpack(view) if view.is_cpu and view.numel() else view
 
     @torch.no_grad()
     def initialize(self) -> None:

@@ -10,7 +10,7 @@ from sharded_tbe.kernels.buffers import PENDING, Buffers
 from sharded_tbe.kernels.cache.assign import Match
 from sharded_tbe.kernels.cache.policies import MOST_USES, POLICIES
 from sharded_tbe.kernels.cache.scan import DirtyCredit
-from sharded_tbe.kernels.cache.slots import Slots, entries_torch
+from sharded_tbe.kernels.cache.slots import NO_HISTORY, Slots, entries_torch
 from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.ops import ops_for
 from sharded_tbe.sizing import BATCHES_PER_HALVING, IDS_PER_HALVING, Policy
@@ -86,6 +86,16 @@ class RowCache:
     def reload(self) -> None:
         """Copy every slot's row from host memory again."""
         self.move(Transfer(evicted=None, loaded=self.buffers.require_cache().slot_keys))
+        self.stale = False
+
+    def empty(self) -> None:
+        """Write the dirty rows back, and forget all rows. The index may be in any state."""
+        self.write_back()
+        index = self.buffers.require_cache()
+        index.entries.fill_(NO_HISTORY)
+        index.slot_keys.fill_(self.buffers.layout.no_key)
+        self.slots.scores.zero_()
+        self.slots.pins.zero_()
         self.stale = False
 
     def score_as_used(self, keys: torch.Tensor, counts: torch.Tensor) -> None:

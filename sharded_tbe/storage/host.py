@@ -6,12 +6,18 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO
 
 import torch
 
+from sharded_tbe._util.driver import device_address
+from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import PAGE_BYTES
 
 _PORTABLE_AND_MAPPED = 3  # The flags of cudaHostRegister.
+_MAP_FIXED = 0x10  # Linux's flag, which Python's mmap lacks.
 _OWN_MAPPING_BYTES = 32 << 20  # From this size on, malloc maps fresh pages for a block.
 
 
@@ -33,6 +39,10 @@ class HostMemory:
     def __init__(self, device: torch.device, folder: str | os.PathLike[str] | None) -> None:
         self.device = device
         self.folder = folder
+        self._mapped_files: list[torch.Tensor] = []
+        # How often the files were used: by this process, and by the one that they belong to.
+        self._uses = 0
+        self._owners_uses = _shared_counter()
 
     def zeros(self, elements: int, dtype: torch.dtype) -> torch.Tensor:
         if self.device.type == "meta":
@@ -41,7 +51,33 @@ class HostMemory:
         raw = self._pinned(size) if self.device.type == "cuda" else self._file(size)
         return raw.view(dtype)
 
+    def note_use(self) -> None:
+        if self._mapped_files:
+            self._uses += 1
+            self._owners_uses[0] = self._uses
+
+    def unshare(self) -> bool:
+        """In a forked child, put copies of the parent's files in their places.
+
+        Returns whether they are still as they were at the fork.
+        """
+        for raw in self._mapped_files:
+            with self._new_file(len(raw)) as file:
+                file.write(raw.numpy().data)
+                file.flush()
+                _map_over(raw, file.fileno())
+        is_as_forked = self._owners_uses[0] == self._uses
+        self._owners_uses = _shared_counter()
+        return is_as_forked
+
     def _file(self, size: int) -> torch.Tensor:
+        with self._new_file(size) as file:
+            raw = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        self._mapped_files.append(raw)
+        return raw
+
+    @contextmanager
+    def _new_file(self, size: int) -> Iterator[IO[bytes]]:
         # The file has no name, so it goes with the process. Reserving its blocks turns a full
         # disk into an error here, not a SIGBUS in mid-run.
         with tempfile.TemporaryFile(dir=self.folder) as file:
@@ -49,7 +85,7 @@ class HostMemory:
             if size > disk.f_bavail * disk.f_frsize:  # Trying would fill the disk first.
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.posix_fallocate(file.fileno(), 0, size)
-            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+            yield file
 
     def _pinned(self, size: int) -> torch.Tensor:
         # cudaHostAlloc faults pages in one by one under a driver lock that other processes need.
@@ -66,10 +102,37 @@ class HostMemory:
             torch.cuda.check_error(
                 runtime.cudaHostRegister(raw.data_ptr(), size, _PORTABLE_AND_MAPPED)
             )
-        weakref.finalize(self, _unpin, raw, self.device).atexit = False
+            weakref.finalize(self, _unpin, raw, self.device, os.getpid()).atexit = False
+            if device_address(raw.data_ptr()) != raw.data_ptr():
+                raise InvalidValueError(
+                    f"{self.device} cannot use pinned host memory at the host's own addresses, as "
+                    "is usual under WSL2. Here tables can only have the placement 'hbm'"
+                )
         return raw
 
 
-def _unpin(raw: torch.Tensor, device: torch.device) -> None:
-    torch.cuda.synchronize(device)
-    torch.cuda.cudart().cudaHostUnregister(raw.data_ptr())
+def _unpin(raw: torch.Tensor, device: torch.device, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child has neither the memory nor CUDA.
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            torch.cuda.cudart().cudaHostUnregister(raw.data_ptr())
+
+
+def _shared_counter() -> memoryview:
+    return memoryview(mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_SHARED)).cast("q")
+
+
+def _map_over(raw: torch.Tensor, descriptor: int) -> None:
+    """Map a file at the address of `raw`, so that all views of that show the file."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    address = libc.mmap(
+        ctypes.c_void_p(raw.data_ptr()),
+        ctypes.c_size_t(len(raw)),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+        mmap.MAP_SHARED | _MAP_FIXED,
+        descriptor,
+        ctypes.c_long(0),
+    )
+    if address != raw.data_ptr():
+        raise OSError(ctypes.get_errno(), "cannot map a forked process's copy of its tables")

@@ -8,6 +8,7 @@ Three rules keep every update:
 - Kernels look a row up when they run, so a move between two of them is never seen half done.
 """
 
+import math
 from collections import deque
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ from sharded_tbe.storage.streams import CudaStreams, Streams
 MAX_IN_FLIGHT = 16
 # There are more bits than batches, so that a bit is cleared from the slots before its next use.
 _PIN_BITS = 31
+# Comparing ids waits for a GPU, so there only this many prefetches are checked, unless one fails.
+CHECKED_PREFETCHES = 4
 
 
 @dataclass(eq=False)
@@ -42,6 +45,10 @@ class InFlight:
     ready: Any = None  # The event that ends its work on the side streams.
     identity: Hashable = None  # What a prefetched batch is known by.
     inputs: tuple[torch.Tensor, ...] = ()  # Kept so that no other tensor gets their identity.
+    copied_ids: Ids | None = None  # See `take_prefetched`.
+
+    def forget(self) -> None:
+        self.prepared, self.admission, self.inputs, self.copied_ids = None, None, (), None
 
 
 class InFlightBatches:
@@ -59,15 +66,37 @@ class InFlightBatches:
         self._ops = ops_for(device)
         self._by_serial: dict[int, InFlight] = {}
         self._last_serial = 0
+        self._checks_left = CHECKED_PREFETCHES if device.type == "cuda" else math.inf
 
     def prefetch(self, ids: Ids, identity: Hashable, inputs: tuple[torch.Tensor, ...]) -> None:
         """Start a batch on the side streams, for a forward pass to find under `identity`."""
+        copied = None
+        if self._checks_left > 0:
+            self._checks_left -= 1
+            copied = Ids(ids.indices.clone(), ids.offsets.clone(), ids.segments)
         batch = self._start(ids, on_side_streams=True)
-        batch.identity, batch.inputs = identity, inputs
+        batch.identity, batch.inputs, batch.copied_ids = identity, inputs, copied
         if ids.indices.is_cuda:  # They belong to the caller's stream, whichever that is.
             for tensor in (ids.indices, ids.offsets, ids.segments.array):
                 tensor.record_stream(self.streams.prepare)
         self.prefetched[identity] = batch
+
+    def take_prefetched(self, ids: Ids, identity: Hashable) -> InFlight | None:
+        """The batch that was prefetched under `identity`, if it has these ids.
+
+        Torch does not count a write through NumPy, `.data` or another library, so after such a
+        write the identity is the same.
+        """
+        batch = self.prefetched.get(identity)
+        if batch is not None and batch.copied_ids is not None:
+            self.streams.wait(self.streams.model, batch.ready)
+            copied, batch.copied_ids = batch.copied_ids, None
+            if not (ids.indices.equal(copied.indices) and ids.offsets.equal(copied.offsets)):
+                self._checks_left = math.inf
+                for each in list(self.prefetched.values()):
+                    if each is batch or each.copied_ids is None:
+                        self.release(each)
+        return self.prefetched.pop(identity, None)
 
     def start_now(self, source: Ids | Linearized) -> InFlight:
         """Start a batch that is needed at once. Only the side streams may change the cache."""
@@ -84,7 +113,7 @@ class InFlightBatches:
 
     def release(self, batch: InFlight) -> None:
         """Let the batch's rows go, once the model's stream has run what it holds now."""
-        if self._by_serial.pop(batch.serial, None) is None:
+        if batch.serial not in self._by_serial:
             return
         streams = self.streams
         if self.prefetched.get(batch.identity) is batch:
@@ -96,7 +125,19 @@ class InFlightBatches:
             streams.use(current)
         if batch.ready is not None:  # The side streams will reuse its slots and its memory.
             streams.order(streams.model, streams.prepare)
-        batch.prepared, batch.admission, batch.inputs = None, None, ()
+        batch.forget()
+        del self._by_serial[batch.serial]
+
+    def start_afresh(self) -> None:
+        """After an interruption at any point, release every batch and empty the cache."""
+        self.streams.synchronize()
+        for batch in self._by_serial.values():
+            batch.forget()
+        self._by_serial.clear()
+        self.prefetched.clear()
+        if self.cache is not None:
+            with self.side_streams_paused():
+                self.cache.empty()
 
     def refresh(self) -> None:
         """Before a forward or backward pass, take in what was written through views."""

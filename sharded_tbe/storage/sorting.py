@@ -4,6 +4,7 @@ Each is over a dozen launches, which would be most of a step's time on the host.
 fixed buffers, so it serves a narrow range of sizes and the rest is padded.
 """
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -12,9 +13,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from sharded_tbe._util.collector import collector_paused
 from sharded_tbe._util.compat import current_stream_handle
 from sharded_tbe.kernels.lookup.runs import SortedKeys
+from sharded_tbe.storage.capture import (
+    SETTING,
+    Graph,
+    capture,
+    graph_setting,
+    thread_that_may_use_cuda,
+)
+
+logger = logging.getLogger(__name__)
 
 # Smaller batches are not worth a graph, and larger ones keep the device busy while the host
 # launches.
@@ -44,17 +53,6 @@ class Sort:
         return work(sorted_keys)
 
 
-class _Graph(NamedTuple):
-    """A captured function, and the tensors that each replay fills."""
-
-    graph: Any
-    result: Any
-
-    def replay(self) -> Any:
-        self.graph.replay()
-        return self.result
-
-
 class GraphedSort(Sort):
     """A sort that one stream replays for every batch with a number of ids in `counts`.
 
@@ -65,11 +63,8 @@ class GraphedSort(Sort):
     @torch.inference_mode(False)
     def __init__(self, counts: range, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(torch.empty(counts.stop, dtype=dtype, device=device))
-        self._stream = torch.cuda.current_stream()
-        if self._stream == torch.cuda.default_stream():  # That one cannot be captured.
-            self._stream = torch.cuda.Stream()
-        self._sort = _capture(super().run, self._stream, pool=None)
-        self.captured_work: dict[Callable[..., Any], _Graph] = {}
+        self._sort = capture(super().run)
+        self.captured_work: dict[Callable[..., Any], Graph] = {}
 
     def run(self) -> SortedKeys:
         return self._sort.replay()
@@ -78,8 +73,7 @@ class GraphedSort(Sort):
         """`work` of this sort's own, padded keys. It must launch the same kernels every time."""
         if work not in self.captured_work:
             on_padded_keys = partial(work, self._sort.result.keys)
-            pool = self._sort.graph.pool()
-            self.captured_work[work] = _capture(on_padded_keys, self._stream, pool)
+            self.captured_work[work] = capture(on_padded_keys, self._sort.graph.pool())
         return self.captured_work[work].replay()
 
 
@@ -98,7 +92,10 @@ class Sorter:
         self._dtype = dtype
         # A capture takes its memory from torch's caching allocator, and cannot wait for a check.
         caching = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
-        self._captures = device.type == "cuda" and caching and not checked
+        self._setting = graph_setting()
+        is_possible = device.type == "cuda" and caching and not checked
+        self._captures = is_possible and self._setting != "never"
+        self._next_attempt = 0  # The sort from which on a capture may be tried.
         self.graphed: dict[_Size, Sort] = {}
         self._last_used: dict[_Size, int] = {}
         self._sightings: Counter[tuple[int, int]] = Counter()  # By stream and rounded count.
@@ -126,7 +123,7 @@ class Sorter:
             return None
         new = _Size(stream, range(count * 3 // 4, count + count // 32))
         kept = self._kept_beside(new)
-        if len(kept) == _MOST_SIZES:
+        if len(kept) == _MOST_SIZES or not self._may_capture_now():
             return None
         sort = self.capture(new.counts)
         self.graphed = {size: self.graphed[size] for size in kept} | {new: sort}
@@ -135,6 +132,22 @@ class Sorter:
 
     def capture(self, counts: range) -> Sort:
         return GraphedSort(counts, self._dtype, self._device)
+
+    def _may_capture_now(self) -> bool:
+        if self._sorts < self._next_attempt:
+            return False
+        thread = None if self._setting == "always" else thread_that_may_use_cuda()
+        if thread is not None:
+            if not self._next_attempt:
+                logger.warning(
+                    "steps take more host time while the thread %r is alive, because capturing a "
+                    "CUDA graph could break it. If it never synchronizes the device nor draws "
+                    "random numbers there, set %s=always",
+                    thread,
+                    SETTING,
+                )
+            self._next_attempt = self._sorts + _IDLE_SORTS
+        return thread is None
 
     def _kept_beside(self, new: _Size) -> list[_Size]:
         """A larger size replaces those that it can serve, so counts that vary end up with one."""
@@ -146,16 +159,3 @@ class Sorter:
         if len(kept) < _MOST_SIZES:
             return kept
         return [size for size in kept if self._sorts - self._last_used[size] < _IDLE_SORTS]
-
-
-@torch.inference_mode(False)
-def _capture(work: Callable[[], Any], stream: Any, pool: Any) -> _Graph:
-    # `torch.cuda.graph` would wait for the device and empty the allocator's cache.
-    graph = torch.cuda.CUDAGraph()
-    # Collecting a module waits for the device, which would break the capture.
-    with torch.cuda.stream(stream), collector_paused():
-        graph.capture_begin(pool, capture_error_mode="thread_local")
-        try:
-            return _Graph(graph, work())
-        finally:
-            graph.capture_end()

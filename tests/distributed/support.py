@@ -8,6 +8,7 @@ import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.tensor import DTensor
 from torchrec import (
     DataType,
     EmbeddingBagCollection,
@@ -317,6 +318,10 @@ def local_parts(state):
         if isinstance(value, ShardedTensor):
             for shard in value.local_shards():
                 parts[key, tuple(shard.metadata.shard_offsets)] = shard.tensor
+        elif isinstance(value, DTensor):  # 2D parallelism gives these.
+            local = value.to_local()
+            for offsets, shard in zip(local.local_offsets(), local.local_shards(), strict=False):
+                parts[key, tuple(offsets)] = shard
         else:
             parts[key, (0,) * value.dim()] = value
     return {key: part.detach().to("cpu", copy=True) for key, part in parts.items()}

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torchrec import DataType, EmbeddingBagCollection
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.sharding_plan import get_default_sharders
-from torchrec.distributed.types import CacheParams, ShardingEnv2D
+from torchrec.distributed.types import CacheParams, ShardingEnv2D, ShardingStrategy
 
 from sharded_tbe import Cache, optim
 from sharded_tbe.distributed import embedding_modules, get_sharders
@@ -172,10 +172,10 @@ def test_the_reporter_is_the_callers_own_object(world):
         (ADAGRAD | {"weight_decay_mode": Decay.COWCLIP}, "weight_decay_mode COWCLIP"),
         (ADAGRAD | {"weight_decay_mode": Decay.COUNTER}, "counter_based_regularization"),
         ({"cache_precision": SparseType.FP16}, "cache_precision FP16"),
-        ({"cache_reserved_memory": 1e9}, "cache_reserved_memory"),
+        ({"enable_raw_embedding_streaming": True}, "enable_raw_embedding_streaming"),
         ({"cache_load_factor": 2}, "cache_load_factor"),
         ({"output_dtype": SparseType.INT8}, "output_dtype INT8"),
-        ({"multipass_prefetch_config": (12, 1)}, "multipass_prefetch_config"),
+        ({"optimizer_state_dtypes": {"momentum1": "BF16"}}, "optimizer_state_dtypes"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_is_named(world, fused_params, named):
@@ -190,10 +190,9 @@ def test_other_refusals(world):
         get_sharders(accumulate=0)
     with pytest.raises(ValueError, match="table 'a': stash_weights"):
         Run(world, CACHED, sparse=collection(CACHED, stash_weights=True))
-    with pytest.raises(ValueError, match="table 'a': requires_grad=False"):
-        Run(world, [Spec("a", "data_parallel")], sparse=collection(CACHED).requires_grad_(False))
-    with pytest.raises(ValueError, match="DMPCollection"):
-        get_sharders()[0].shard(collection(CACHED), {}, mock.Mock(spec=ShardingEnv2D))
+    fully = mock.Mock(spec=ShardingEnv2D, sharding_strategy=ShardingStrategy.FULLY_SHARDED)
+    with pytest.raises(ValueError, match="FULLY_SHARDED"):
+        get_sharders()[0].shard(collection(CACHED), {}, fully)
 
 
 def test_the_fused_optimizer_sets_step_and_hyperparameters(world):

@@ -40,7 +40,9 @@ def test_a_module_with_batches_in_flight_is_freed_at_once(device):
     tbe = make_module(device, "mixed")
     train(tbe, [random_batch(seed, device) for seed in range(3)], ahead=1)
     random_batch(9, device).prefetch(tbe)
-    storages = [weakref.ref(view.untyped_storage()) for view in tbe.split_embedding_weights()]
+    storages = [
+        weakref.ref(each.untyped_storage()) for each in tbe._runtime.storage.buffers.weights[:3]
+    ]
     assert all(storage() is not None for storage in storages)
     gc.disable()
     try:

@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
+from sharded_tbe.embedding.shards import set_trained
 from tests.support import (
     ADAGRAD,
     ADAM,
     Batch,
     assert_same,
+    interrupted_at,
     make_module,
     random_batch,
     snapshot,
@@ -54,7 +56,7 @@ seeds = st.integers(0, 1000)
 
 
 class AgainstHbm(RuleBasedStateMachine):
-    """Treats a module in any placement like its twin in HBM, but for prefetching and warming."""
+    """Treats a module like its twin in HBM, but for prefetches, warming and interruptions."""
 
     @initialize(
         placements=st.tuples(
@@ -113,7 +115,8 @@ class AgainstHbm(RuleBasedStateMachine):
     def backward(self, seed):
         batch, outputs = self.awaiting_backward.pop(seed % len(self.awaiting_backward))
         for output in outputs:
-            output.backward(batch.gradient(output))
+            if output.requires_grad:
+                output.backward(batch.gradient(output))
 
     @rule(seed=seeds, count=st.integers(1, 6))
     def steps(self, seed, count):
@@ -161,13 +164,46 @@ class AgainstHbm(RuleBasedStateMachine):
         counts = torch.randint(9, (table.rows,), generator=torch.Generator().manual_seed(seed))
         self.tbe.warm_cache({table.name: counts})
 
+    @rule(trained=st.booleans(), table=st.none() | st.integers(0, 2))
+    def freeze_or_thaw(self, trained, table):
+        for module in self.both:
+            if table is None:
+                torch.nn.Sequential(module).requires_grad_(trained)
+            else:
+                set_trained(module, [table], trained)
+        frozen = self.tbe._updates.frozen
+        before = [self.tbe.read_rows(f"t{n}", torch.arange(ROWS[n])) for n in frozen]
+        if not self.tbe.pending_gradients:
+            self.steps(seed=0, count=2)
+            assert_same(
+                [self.tbe.read_rows(f"t{n}", torch.arange(ROWS[n])) for n in frozen], before
+            )
+
+    @rule(
+        seed=seeds, line=st.integers(1, 700), call=st.sampled_from(["look up", "prefetch", "flush"])
+    )
+    def interrupt(self, seed, line, call):
+        batch = self.batch(seed)
+        calls = {
+            "look up": lambda: batch.forward(self.tbe),
+            "prefetch": lambda: batch.prefetch(self.tbe),
+            "flush": self.tbe.flush,
+        }
+        interrupted_at(line, calls[call])
+
+    @precondition(lambda self: self.queued)
+    @rule(seed=seeds)
+    def refill_a_prefetched_buffer(self, seed):
+        ids = self.queued[seed % len(self.queued)].indices.numpy()
+        ids[:] = (ids + seed) % min(ROWS)
+
     def teardown(self):
         if hasattr(self, "both"):
             self.state_dict()
 
 
 TestAgainstHbm = AgainstHbm.TestCase
-TestAgainstHbm.settings = settings(max_examples=40, stateful_step_count=35)
+TestAgainstHbm.settings = settings(max_examples=50, stateful_step_count=45)
 
 
 @pytest.mark.gpu

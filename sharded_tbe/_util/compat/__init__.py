@@ -1,6 +1,6 @@
 """The names that we use of torch and Triton and that they do not promise to keep.
 
-Those that only checkpoints need are in `module_state.py`.
+Those of autograd's engine are in `autograd.py`, and those of state dicts in `module_state.py`.
 """
 
 import os

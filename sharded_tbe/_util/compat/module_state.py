@@ -104,7 +104,7 @@ def local_parts(tensor: torch.Tensor) -> list[tuple[tuple[int, ...], torch.Tenso
         return [(tuple(part.metadata.shard_offsets), part.tensor) for part in tensor.local_shards()]
     if isinstance(tensor, DTensor):
         (chunk,) = tensor.__create_chunk_list__()
-        return [(tuple(chunk.offsets), tensor.detach().to_local())]
+        return [(tuple(chunk.offsets), tensor.to_local().detach())]
     return [((0,) * tensor.dim(), tensor)]
 
 

@@ -6,6 +6,7 @@ import torch
 from planners import DoesNotFitError
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.jobs.plan import plan_command, plan_job
+from tests.jobs.support import small_job
 
 CONFIGS = Path(__file__).resolve().parents[3] / "configs"
 CPU = torch.device("cpu")
@@ -84,3 +85,9 @@ def test_an_edited_plan_is_followed_and_not_overwritten(tmp_path):
 def test_mistakes_get_one_message(override, error, message):
     with pytest.raises(error, match=message):
         plan_job(quickstart("planner.sample_batches=0", override), 1, CPU)
+
+
+def test_pins_that_agree_are_merged(tmp_path):
+    pins = "tables.user.placement=cached", "planner.tables.user.placement=[hbm,cached]"
+    plan = plan_job(small_job(tmp_path, *pins), 1, torch.device("cpu"))
+    assert plan.tables["user"].placement == "cached"

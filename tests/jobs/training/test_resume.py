@@ -1,10 +1,12 @@
 import multiprocessing
 import os
+import pkgutil
 import random
 import re
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 import time
 
@@ -100,7 +102,7 @@ def test_sigkill_at_random_moments(tmp_path, start, never_stopped):
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
 def test_a_signal_writes_a_checkpoint(tmp_path, start, number):
     job, process = small_job(tmp_path), start("train.epochs=100000", "train.log_every=1")
     lines = job.output_dir / "metrics.jsonl"
@@ -112,6 +114,45 @@ def test_a_signal_writes_a_checkpoint(tmp_path, start, number):
     assert folders(job) == [f"step-{step:08d}"]
     longer = "train.epochs=100000", f"train.max_steps={step + 2}"
     assert train(small_job(tmp_path, *longer))["resumed_from"] == step
+
+
+@pytest.mark.slow
+def test_a_job_saves_although_its_output_has_closed(tmp_path):
+    overrides = "train.epochs=100000", "train.log_every=1"
+    command = [sys.executable, "-m", "sharded_tbe", "train", write_config(tmp_path), *overrides]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=os.environ | {"PYTHONUNBUFFERED": "1"}, **pipes) as process:
+        try:
+            assert any(b"step 2 train" in line for line in process.stdout)
+            process.stdout.close()
+            process.terminate()
+            assert process.wait(120) == 143
+        finally:
+            process.kill()
+    assert len(folders(small_job(tmp_path))) == 1
+
+
+@pytest.mark.parametrize(
+    ("stage", "kept"),
+    [
+        ("commands.train.plan_job", [3]),
+        ("training.resume.save", [2]),
+        ("output.write_json", [4, 5]),
+    ],
+)
+def test_a_signal_at_any_stage_loses_no_step(tmp_path, monkeypatch, stage, kept):
+    train(small_job(tmp_path, "train.max_steps=3"))
+    work = pkgutil.resolve_name(f"sharded_tbe.jobs.{stage}")
+
+    def signalled(*arguments):
+        signal.raise_signal(signal.SIGUSR1)
+        return work(*arguments)
+
+    monkeypatch.setattr(f"sharded_tbe.jobs.{stage}", signalled)
+    job = small_job(tmp_path, "train.max_steps=5", "checkpoint.every=2", "checkpoint.resume=false")
+    outcome = train(job)
+    assert folders(job) == [f"step-{step:08d}" for step in kept]
+    assert outcome == signal.SIGUSR1 or outcome["step"] == 5
 
 
 def test_sigterm_does_not_wait_for_an_evaluation(tmp_path, start):

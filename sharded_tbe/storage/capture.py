@@ -1,0 +1,90 @@
+"""Captures CUDA graphs, at moments when that can harm no other thread.
+
+While any stream is being captured, CUDA fails a device synchronization on every thread, and torch
+fails their random numbers. Either also breaks the capture.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from sharded_tbe._util.checks import check_choice
+from sharded_tbe._util.collector import collector_paused
+from sharded_tbe._util.driver import private_stream
+
+SETTING = "SHARDED_TBE_GRAPHS"
+# The threads that start in these modules neither synchronize the device nor draw numbers on it.
+_HARMLESS_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor.", "sharded_tbe.")
+_ONE_CAPTURE = threading.Lock()
+
+
+class Graph(NamedTuple):
+    """A captured function, and the tensors that each replay fills."""
+
+    graph: Any
+    result: Any
+
+    def replay(self) -> Any:
+        self.graph.replay()
+        return self.result
+
+
+def graph_setting() -> str:
+    setting = os.environ.get(SETTING, "auto")
+    check_choice(f"the environment variable {SETTING}", setting, Literal["auto", "always", "never"])
+    return setting
+
+
+def thread_that_may_use_cuda() -> str | None:
+    """The name of another thread that runs code which imports torch, or that awaits any work."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, frame in sys._current_frames().items():
+        name = names.get(ident, str(ident))
+        is_ours = ident == threading.get_ident() or name.startswith("sharded-tbe")
+        if not is_ours and _may_use_cuda(frame):
+            return name
+    return None
+
+
+def _may_use_cuda(innermost: FrameType) -> bool:
+    scopes = []
+    frame: FrameType | None = innermost
+    while frame is not None:
+        scopes.append(frame.f_globals)
+        frame = frame.f_back
+    # The outermost frame that knows torch decides.
+    for scope in reversed(scopes):
+        module = scope.get("__name__", "")
+        if module in ("concurrent.futures.thread", "multiprocessing.pool"):
+            return True
+        if module.startswith(_HARMLESS_MODULES):
+            return False
+        if any(_is_of_torch(value) for value in list(scope.values())):
+            return True
+    return False
+
+
+def _is_of_torch(value: Any) -> bool:
+    is_module = type(value) is type(torch)
+    is_definition = type(value) in (type, type(_is_of_torch))
+    origin = value.__name__ if is_module else value.__module__ if is_definition else None
+    return isinstance(origin, str) and origin.partition(".")[0] == "torch"
+
+
+@torch.inference_mode(False)
+def capture(work: Callable[[], Any], pool: Any = None) -> Graph:
+    """Capture `work` on the current device. Any stream can replay it."""
+    # `torch.cuda.graph` would wait for the device and empty the allocator's cache.
+    graph, stream = torch.cuda.CUDAGraph(), private_stream(torch.cuda.current_device())
+    # Collecting a module waits for the device, which would break the capture.
+    with _ONE_CAPTURE, torch.cuda.stream(stream), collector_paused():
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            return Graph(graph, work())
+        finally:
+            graph.capture_end()

@@ -1,0 +1,78 @@
+"""Graphs are captured only when that can break no other thread."""
+
+import logging
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from sharded_tbe.storage.capture import graph_setting, thread_that_may_use_cuda
+from tests.support import assert_same, make_module, random_batch, snapshot, train
+
+
+@contextmanager
+def running(work):
+    """Repeat `work` on a thread. Whatever it raises is raised here in the end."""
+    stop = threading.Event()
+
+    def repeat():
+        while not stop.wait(0.0002):
+            work()
+
+    with ThreadPoolExecutor(1, "beside") as pool:
+        task = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+        task.result()
+
+
+def test_only_threads_that_know_torch_or_await_work_count():
+    waiting = queue.Queue()
+
+    def name_beside(target):
+        thread = threading.Thread(target=target, name="beside")
+        thread.start()
+        try:
+            return thread_that_may_use_cuda()
+        finally:
+            waiting.put(None)
+            thread.join()
+
+    assert name_beside(waiting.get) is None
+    assert name_beside(lambda: waiting.get()) == "beside"  # This module imports torch.
+    with ThreadPoolExecutor(1, "idle") as pool:
+        pool.submit(int).result()
+        assert thread_that_may_use_cuda() == "idle_0"
+
+
+def test_a_wrong_setting_is_named(monkeypatch):
+    monkeypatch.setenv("SHARDED_TBE_GRAPHS", "yes")
+    with pytest.raises(ValueError, match=r"SHARDED_TBE_GRAPHS.*'always'"):
+        graph_setting()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", [lambda: torch.rand(8, device="cuda"), torch.cuda.synchronize])
+def test_capture_waits_for_a_thread_that_uses_the_device(work, caplog):
+    batches = [random_batch(seed % 3, "cuda", size=400) for seed in range(12)]
+    tbe, hbm = make_module("cuda", "mixed"), make_module("cuda", "hbm")
+    sorter = tbe._runtime.batches.sorter
+    with caplog.at_level(logging.WARNING, "sharded_tbe"), running(work):
+        train(tbe, batches, ahead=1)
+    assert not sorter.graphed and caplog.text.count("SHARDED_TBE_GRAPHS=always") == 1
+    train(tbe, batches * 25, ahead=1)
+    assert sorter.graphed
+    train(hbm, batches * 26)
+    assert_same(snapshot(tbe), snapshot(hbm))
+
+
+@pytest.mark.gpu
+def test_a_host_that_maps_memory_elsewhere_is_told(monkeypatch):
+    monkeypatch.setattr("sharded_tbe.storage.host.device_address", lambda address: address + 4096)
+    with pytest.raises(ValueError, match="WSL2"):
+        make_module("cuda", "cached")
