@@ -52,12 +52,12 @@ class FbgemmInterface(SplitTableBatchedEmbeddingBagsCodegen):
 
     def weight_views(self) -> list[torch.Tensor]:
         self._views_out = True
-        return [on_device(view, self.tbe) for view in self.tbe.split_embedding_weights()]
+        return [as_device_tensor(view, self.tbe) for view in self.tbe.split_embedding_weights()]
 
     def state_views(self) -> list[dict[str, torch.Tensor]]:
         self._views_out = True
         return [
-            {name: on_device(view, self.tbe) for name, view in state.items()}
+            {name: as_device_tensor(view, self.tbe) for name, view in state.items()}
             for state in self.tbe.get_optimizer_state()
         ]
 
@@ -79,7 +79,7 @@ class FbgemmInterface(SplitTableBatchedEmbeddingBagsCodegen):
         if "element" in kinds:  # State for each row is never in the cache.
             self.release_views()
         return [
-            [on_device(view, self.tbe) for view in storage.state(number).values()]
+            [as_device_tensor(view, self.tbe) for view in storage.state(number).values()]
             or [torch.zeros(table.rows, device=self.tbe.device)]
             for number, table in enumerate(self.tbe.tables)
         ]
@@ -155,7 +155,7 @@ class _MappedMemory:
         }
 
 
-def on_device(view: torch.Tensor, module: TableBatchedEmbedding) -> torch.Tensor:
+def as_device_tensor(view: torch.Tensor, module: TableBatchedEmbedding) -> torch.Tensor:
     """The same memory as a tensor on the module's device, as FBGEMM presents its host tables.
 
     A `ShardedTensor` refuses a shard that is not on its placement's device, and TorchRec's

@@ -20,7 +20,7 @@ from torchrec.sparse.jagged_tensor import KeyedJaggedTensor
 
 from sharded_tbe.distributed.fused_params import FusedParams, SharderOptions, read_fused_params
 from sharded_tbe.distributed.hooks import check_hooks, hook
-from sharded_tbe.distributed.interface import FbgemmInterface, on_device
+from sharded_tbe.distributed.interface import FbgemmInterface, as_device_tensor
 from sharded_tbe.distributed.names import original_name
 from sharded_tbe.distributed.parameters import FusedTableParameter
 from sharded_tbe.embedding.module import TableBatchedEmbedding
@@ -160,7 +160,9 @@ class TorchRecKernel(BatchedFusedEmbeddingBag):
         for name, count in self.table_name_to_count.items():
             number = names.index(name)
             first = self.tbe.tables[number]
-            flat = on_device(self.tbe._runtime.storage.adjacent_weights(number, count), self.tbe)
+            flat = as_device_tensor(
+                self.tbe._runtime.storage.adjacent_weights(number, count), self.tbe
+            )
             parameter = FusedTableParameter(flat, 0, len(flat), count * first.rows, first.dim)
             parameter.set_trained = partial(_set_trained, self.tbe, range(number, number + count))
             parameter._in_backward_optimizers = [
