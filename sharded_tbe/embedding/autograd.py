@@ -2,17 +2,20 @@
 
 from collections import deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
-from sharded_tbe._util.compat.autograd import will_run
+from sharded_tbe._util.compat.autograd import fast_apply, will_run
 from sharded_tbe.embedding.inputs import Request
 from sharded_tbe.embedding.passes import BackwardResult, Passes
 from sharded_tbe.embedding.step import Backward
 from sharded_tbe.kernels.batch import Ids
 from sharded_tbe.storage.inflight import InFlight
+
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def look_up(passes: Passes, request: Request, leaves: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -21,10 +24,9 @@ def look_up(passes: Passes, request: Request, leaves: Sequence[torch.Tensor]) ->
     `leaves` stand for the tables there: see `TrainableTables`.
     """
     weights = request.sample_weights
-    if torch.is_grad_enabled():
-        learns_weights = weights is not None and weights.requires_grad
-        if learns_weights or any(leaf.requires_grad for leaf in leaves):
-            return _Lookup.apply(passes, request, weights, *leaves)
+    learns_weights = weights is not None and weights.requires_grad
+    if torch.is_grad_enabled() and (learns_weights or any(map(_REQUIRES_GRAD, leaves))):
+        return _apply_lookup(passes, request, weights, *leaves)
     out, _ = passes.forward(request, needs_backward=False, trains=False)
     return out
 
@@ -52,7 +54,7 @@ class _Lookup(torch.autograd.Function):
         sample_weights: torch.Tensor | None,
         *leaves: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.trains = any(leaf.requires_grad for leaf in leaves)
+        ctx.trains = any(map(_REQUIRES_GRAD, leaves))
         out, batch = passes.forward(request, needs_backward=True, trains=ctx.trains)
         assert batch is not None
         ctx.passes = passes
@@ -76,21 +78,25 @@ class _Lookup(torch.autograd.Function):
         return None, None, result.of_sample_weights, *of_leaves
 
 
+_apply_lookup = fast_apply(_Lookup)
+
+
 def _run_backward(ctx: Any, of_output: torch.Tensor) -> BackwardResult:
     passes, batch = ctx.passes, ctx.owner.batch
+    guard = passes.guard
     _, _, learns_weights, *_ = ctx.needs_input_grad
     # As in torch, a table trains if it required a gradient in the forward pass and still does.
-    trains = ctx.trains and any(leaf.requires_grad for leaf in ctx.leaves)
+    trains = ctx.trains and any(map(_REQUIRES_GRAD, ctx.leaves))
     if trains and learns_weights and passes.updates.optimizer is not None:
         # This node may be running for the weights alone, which must not update the tables.
         node_of_tables, _ = ctx.next_functions[-1]
         trains = will_run(node_of_tables)
-    with passes.guard.turn:
-        passes.guard.settle()
+    with guard.turn:
         ids = sample_weights = None
-        # A batch has been released if it has expired, or has had a backward pass.
-        if ctx.is_weighted or batch.prepared is None or passes.delays_updates:
+        # A batch is released if it expires, by a backward pass, and after an interruption.
+        may_be_released = batch.prepared is None or guard.is_interrupted or passes.delays_updates
+        if ctx.is_weighted or may_be_released:
             indices, offsets, sample_weights = ctx.saved_tensors
             ids = Ids(indices, offsets, ctx.segments)
         lookup = Backward(batch, ids, of_output, sample_weights, ctx.frozen | passes.updates.frozen)
-        return passes.guard.run(passes.backward, lookup, ctx.owner, trains, learns_weights)
+        return guard.run(passes.backward, lookup, ctx.owner, trains, learns_weights)

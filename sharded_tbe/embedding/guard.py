@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,6 @@ from sharded_tbe.storage.inflight import InFlightBatches
 
 T = TypeVar("T")
 
-_NOTHING_TO_DO = nullcontext()
 _GUARDS: "weakref.WeakSet[Guard]" = weakref.WeakSet()
 
 
@@ -29,30 +28,34 @@ class Guard:
 
     def __init__(self, device: torch.device, batches: InFlightBatches, host: HostMemory) -> None:
         self.turn = threading.RLock()  # Threads take turns at the module.
-        self._device = device
+        self._device, self._kind, self._index = device, device.type, device.index
         self._batches = batches
         self._host = host
+        self._has_files = host.has_files
         self._working = threading.Lock()  # This is held for as long as `work` runs.
-        self._unfinished = False  # This stays set if `work` does not return.
+        self.is_interrupted = False  # This is set while `work` runs, and stays if it fails.
         self._forked = False
         _GUARDS.add(self)
 
     def run(self, work: Callable[..., T], *args: Any) -> T:
         """`work(*args)`, which must not call the user's code, nor `run`."""
         with self.turn:
-            self.settle()
+            if self.is_interrupted or self._forked or self._working.locked():
+                self._settle()
+            if self._has_files:
+                self._host.note_use()
             with self._working, self.on_device():
-                self._unfinished = True
+                self.is_interrupted = True
                 try:
                     result = work(*args)
                 except UserError:  # Arguments are checked before anything changes.
-                    self._unfinished = False
+                    self.is_interrupted = False
                     raise
-                self._unfinished = False
+                self.is_interrupted = False
         return result
 
-    def settle(self) -> None:
-        """Within a turn, make up for what has happened since the last `run`."""
+    def _settle(self) -> None:
+        """Make up for what has happened since the last `run`."""
         if self._working.locked():
             raise InvalidStateError(
                 "the tables were used from a signal handler, in the middle of a lookup. Set a flag "
@@ -60,28 +63,26 @@ class Guard:
             )
         if self._forked:
             self._leave_parent()
-        self._host.note_use()
-        if self._unfinished:
+        if self.is_interrupted:
             with self._working, self.on_device():
                 self._batches.start_afresh()
-                self._unfinished = False
+                self.is_interrupted = False
 
     def on_device(self) -> AbstractContextManager[Any]:
-        """Make the module's device the current one."""
-        device = self._device
-        if device.type == "meta":
+        """Within a turn, make the module's device the current one."""
+        if self._kind == "meta":
             raise InvalidStateError(
                 "the tables are on the meta device: call to_empty(device=...), or "
                 "load_state_dict(..., assign=True)"
             )
-        if device.type == "cpu":
-            return _NOTHING_TO_DO
-        if self._forked:
-            raise InvalidStateError(
-                f"a forked process cannot use tables on {device}: start it with 'spawn'"
-            )
-        is_current = device.index == current_device_index()
-        return _NOTHING_TO_DO if is_current else torch.cuda.device(device)
+        if self._kind == "cuda":
+            if self._forked:
+                raise InvalidStateError(
+                    f"a forked process cannot use tables on {self._device}: start it with 'spawn'"
+                )
+            if self._index != current_device_index():
+                return torch.cuda.device(self._device)
+        return self.turn  # Taking it again does nothing, at a tenth of the cost of `nullcontext`.
 
     def note_fork(self) -> None:
         """In a new child. The threads that may have held the locks do not exist here."""

@@ -137,6 +137,7 @@ class InputParser:
     def __init__(self, layout: Layout, device: torch.device, names: Sequence[str] | None) -> None:
         self._layout = layout
         self._device = device
+        self._gpu = device.index if device.type == "cuda" else None
         self._format = InputFormat(
             feature_count=len(layout.feature_tables),
             feature_names=None if names is None else list(names),
@@ -169,11 +170,10 @@ class InputParser:
 
     def _segments_for(self, sizes: BatchSizes) -> Segments:
         # An upload is ordered only on the stream that made it, so each stream has its own.
-        device = self._device
-        key = sizes, current_stream_handle(device.index) if device.type == "cuda" else None
+        key = sizes, None if self._gpu is None else current_stream_handle(self._gpu)
         segments = self._segments.get(key)
         if segments is None:
             if len(self._segments) >= _KEPT_SEGMENTS:
                 del self._segments[next(iter(self._segments))]
-            segments = self._segments[key] = cut_into_segments(self._layout, sizes, device)
+            segments = self._segments[key] = cut_into_segments(self._layout, sizes, self._device)
         return segments

@@ -62,8 +62,7 @@ class UpdateState:
         optimizer = self.optimizer
         assert optimizer is not None
         self.step += 1
-        per_row = {name: tiers.device for name, tiers in buffers.states.items() if tiers.per_row}
-        self.summary = optimizer._summary(self.step, per_row, self.summary)
+        self.summary = optimizer._summary(self.step, buffers.per_row_states, self.summary)
         return Update(
             function=type(optimizer).update,
             hyperparameters=optimizer._arguments(self.step),

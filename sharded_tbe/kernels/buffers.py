@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
-from sharded_tbe.kernels.launch import Aligned, Bound, Long
+from sharded_tbe.kernels.launch import Aligned, Long
 from sharded_tbe.kernels.layout import HOST, Layout, TableLayout
+from sharded_tbe.kernels.lowering import Bound
 
 # An entry of the cache's index is a slot, or a slot plus PENDING (the row is still in host memory,
 # and will move there), or negative (the row has no slot; see `cache/slots.py`).
@@ -69,6 +70,7 @@ class Buffers:
         self.layout = layout
         self.weights = weights
         self.states = states
+        self.per_row_states = {name: each.device for name, each in states.items() if each.per_row}
         self.cache = cache
         self.checked = checked
         self.device: torch.device = weights.device.device

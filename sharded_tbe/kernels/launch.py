@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from sharded_tbe._util import compat
+from sharded_tbe.kernels.lowering import Bound, Lowering, lowering_for
 
 # These annotate kernels' parameters and the fields of their structures. An `int` is 32 bits wide,
 # and a `float` is fp32. Triton accepts no marker classes, so the launcher goes by their names.
@@ -53,43 +54,6 @@ class CheckedTensor(NamedTuple):
     pointer: Ptr
     size: Long
     fault: Ptr  # One element, which receives an index that was out of range.
-
-
-class Bound:
-    """A structure of long-lived arguments, whose addresses and types are looked up once."""
-
-    _type_ids: dict[tuple[Any, ...], int] = {}
-
-    def __init__(self, structure: tuple[Any, ...]) -> None:
-        self.structure = structure
-        types: list[Any] = []
-        self.raw = _lower(structure, types)
-        self.type_id = self._type_ids.setdefault(tuple(types), len(self._type_ids))
-
-
-def _lower(values: tuple[Any, ...], types: list[Any]) -> tuple[Any, ...]:
-    """Replace tensors with their addresses, and note in `types` what compiled code depends on."""
-    raw: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind is torch.Tensor:
-            types.append(value.dtype)
-            value = value.data_ptr()
-        elif kind is int or kind is float or value is None:
-            types.append(kind)
-        elif kind is Bound:
-            types.append(value.type_id)
-            value = value.raw
-        elif isinstance(value, tuple):
-            types.append(len(value))
-            value = _lower(value, types)
-        elif kind is tl.constexpr:
-            types.append(value.value)
-        else:  # A subclass of Tensor.
-            types.append(value.dtype)
-            value = value.data_ptr()
-        raw.append(value)
-    return tuple(raw)
 
 
 @cache
@@ -129,6 +93,13 @@ def _map_leaves(convert: Callable[[Any, _Leaf], Any], value: Any, place: _Leaf) 
     return type(value)(*items) if named else tuple(items)
 
 
+class _Variant(NamedTuple):
+    """A kernel that is compiled for arguments of certain types."""
+
+    lower: Lowering
+    launch: Callable[[int, int, tuple[Any, ...]], None]
+
+
 class Launcher:
     """A Triton kernel, with the code compiled for it so far. Made by `@kernel`."""
 
@@ -136,7 +107,8 @@ class Launcher:
         self.name = function.__name__.lstrip("_")
         self.jit = triton.jit(function)
         self.parameters = _annotations(function)
-        self.variants: dict[tuple[Any, ...], Callable[..., None]] = {}
+        # By device, warps and constants. Those in one list differ in their arguments' types.
+        self.variants: dict[tuple[Any, ...], list[_Variant]] = {}
 
     def __call__(
         self, programs: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
@@ -153,14 +125,18 @@ class Launcher:
             self.jit[(programs,)](*plain, **constants, **options)
         else:
             device = compat.current_device_index()
-            types = [device, warps, *constants.values()]
-            raw = _lower(args, types)
-            launch = self.variants.get(tuple(types))
-            if launch is None:
-                launch = compat.load_kernel(self.compile(args, warps, constants))
-                self.variants[tuple(types)] = launch
+            values = tuple(constants.values())
+            for variant in self.variants.get((device, warps, values), ()):
+                if (raw := variant.lower(args)) is not None:
+                    break
+            else:
+                compiled = self.compile(args, warps, constants)
+                variant = _Variant(lowering_for(args), compat.load_kernel(compiled))
+                self.variants.setdefault((device, warps, values), []).append(variant)
+                raw = variant.lower(args)
+                assert raw is not None
             if programs:
-                launch(programs, compat.current_stream_handle(device), (*raw, *constants.values()))
+                variant.launch(programs, compat.current_stream_handle(device), raw + values)
 
     def compile(
         self,

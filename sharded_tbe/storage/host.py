@@ -51,10 +51,13 @@ class HostMemory:
         raw = self._pinned(size) if self.device.type == "cuda" else self._file(size)
         return raw.view(dtype)
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._mapped_files)
+
     def note_use(self) -> None:
-        if self._mapped_files:
-            self._uses += 1
-            self._owners_uses[0] = self._uses
+        self._uses += 1
+        self._owners_uses[0] = self._uses
 
     def unshare(self) -> bool:
         """In a forked child, put copies of the parent's files in their places.

@@ -53,7 +53,8 @@ def test_a_step_never_waits_for_the_device(placement, inputs):
 
 
 def compiled_variants():
-    return sorted((k.name, len(k.variants)) for k in gc.get_objects() if type(k) is Launcher)
+    launchers = [each for each in gc.get_objects() if type(each) is Launcher]
+    return sorted((each.name, sum(map(len, each.variants.values()))) for each in launchers)
 
 
 @pytest.mark.parametrize("placement", ["hbm", "mixed"])

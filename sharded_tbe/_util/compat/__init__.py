@@ -24,14 +24,11 @@ DIRECT_LAUNCH = (
 ArgumentPath = tuple[int, ...]
 
 
-def current_device_index() -> int:
-    """`torch.cuda.current_device()`, at a tenth of its cost."""
-    return torch._C._cuda_getDevice()
-
-
-def current_stream_handle(device_index: int) -> int:
-    """`torch.cuda.current_stream(device_index).cuda_stream`, at a tenth of its cost."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+# `torch.cuda.current_device()` and `current_stream(index).cuda_stream`, at a tenth of their cost.
+# A build of torch without CUDA has neither, and needs neither.
+_native: Any = torch._C
+current_device_index: Callable[[], int] = getattr(_native, "_cuda_getDevice", int)
+current_stream_handle: Callable[[int], int] = getattr(_native, "_cuda_getCurrentRawStream", int)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

@@ -13,6 +13,13 @@ NO_PASS = -1
 backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def fast_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the preparations for `torch.func` while that is not in use."""
+    native = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    is_transformed = torch._C._are_functorch_transforms_active
+    return lambda *args: function.apply(*args) if is_transformed() else native(*args)
+
+
 def will_run(node: Any) -> bool:
     """Whether this backward pass reaches `node`. `autograd.grad` and `inputs=` leave some out."""
     return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]

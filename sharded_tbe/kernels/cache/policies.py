@@ -15,7 +15,8 @@ import triton.language as tl
 
 from sharded_tbe.kernels.access import FP32_EXPONENT_BIAS, FP32_MANTISSA_BITS
 from sharded_tbe.kernels.cache.select import NEVER
-from sharded_tbe.kernels.launch import Bound, Tile
+from sharded_tbe.kernels.launch import Tile
+from sharded_tbe.kernels.lowering import Bound
 from sharded_tbe.kernels.portable import for_triton
 from sharded_tbe.sizing import Policy
 

@@ -12,9 +12,10 @@ import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.buffers import BufferArgs, Buffers, Tiers
-from sharded_tbe.kernels.launch import Bound, Ptr, Tile
+from sharded_tbe.kernels.launch import Ptr, Tile
 from sharded_tbe.kernels.layout import FIRST_KEY, SEED, SLOTS, TableLayout
 from sharded_tbe.kernels.lookup.rounding import PRECISIONS, Precision, round_torch, round_triton
+from sharded_tbe.kernels.lowering import Bound
 from sharded_tbe.kernels.portable import for_torch, for_triton
 from sharded_tbe.kernels.rows import Located, Location, locate, read, table_field, table_info, write
 
