@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from sharded_tbe.checkpoint.header import damaged
 
@@ -56,13 +57,14 @@ def computing_checksums() -> Iterator[None]:
         torch.serialization.set_crc32_options(before)
 
 
-def checksums_of(folder: Path, metadata: Any) -> dict[str, int]:
+def checksums_of(folder: Path) -> dict[str, int]:
     """What the header says of a checkpoint that was just written. This reads no tensor."""
 
     def of_chunk(chunk: StoredChunk) -> tuple[str, int]:
         with _opened(folder, chunk) as archive:
             return chunk.name, _checksum(archive)
 
+    metadata = dcp.FileSystemReader(folder).read_metadata()
     with ThreadPoolExecutor(_THREADS) as pool:
         chunks = dict(pool.map(of_chunk, stored_chunks(metadata).values()))
     return {METADATA: zlib.crc32((folder / METADATA).read_bytes()), **chunks}

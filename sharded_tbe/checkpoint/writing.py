@@ -62,10 +62,10 @@ def save(
             if leads:
                 publication.enter_context(write_folder(folder, OWN_FILES, _refuse_to_replace))
         staged = staged_folder(folder)
-        metadata = _write_chunks(folder, planner, process_group)
+        _write_chunks(folder, planner, process_group)
         with together(process_group):
             if leads:
-                header = dataclasses.replace(header, checksums=_checksums(folder, metadata))
+                header = dataclasses.replace(header, checksums=_checksums(folder))
                 with writing(folder):
                     (staged / HEADER).write_text(header.to_json(), encoding="utf-8")
                 publication.close()
@@ -100,14 +100,14 @@ def _refuse_to_replace(folder: Path) -> None:
     raise ExistingFileError(f"cannot save a checkpoint to {folder}: it is not empty")
 
 
-def _write_chunks(folder: Path, planner: "_ChunkPlanner", group: dist.ProcessGroup | None) -> Any:
-    """Write every rank's chunks and their index, which is returned."""
+def _write_chunks(folder: Path, planner: "_ChunkPlanner", group: dist.ProcessGroup | None) -> None:
+    """Write every rank's chunks, and their index."""
     # One thread that copies nothing ahead writes each chunk before it asks for the next.
     writer = dcp.FileSystemWriter(staged_folder(folder), thread_count=1, per_thread_copy_ahead=0)
     try:
         with warnings.catch_warnings(), computing_checksums():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-            return dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
+            dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
     except dcp.CheckpointException as failed:
         cause, _ = next(iter(failed.failures.values()))
         if not isinstance(cause, Exception):
@@ -117,9 +117,9 @@ def _write_chunks(folder: Path, planner: "_ChunkPlanner", group: dist.ProcessGro
         raise FileError(f"cannot save a checkpoint to {folder}: {hint}{cause}") from failed
 
 
-def _checksums(folder: Path, metadata: Any) -> dict[str, int]:
+def _checksums(folder: Path) -> dict[str, int]:
     try:
-        return checksums_of(staged_folder(folder), metadata)
+        return checksums_of(staged_folder(folder))
     except FileNotFoundError as error:
         raise FileError(
             f"cannot save a checkpoint to {folder}: another rank has written "
