@@ -7,6 +7,7 @@ fails their random numbers. Either also breaks the capture.
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -41,7 +42,7 @@ def graph_setting() -> str:
 
 
 def thread_that_may_use_cuda() -> str | None:
-    """The name of another thread that runs code which imports torch, or that awaits any work."""
+    """The name of another thread that runs code which imports torch, or a pool's task."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     for ident, frame in sys._current_frames().items():
         name = names.get(ident, str(ident))
@@ -52,19 +53,17 @@ def thread_that_may_use_cuda() -> str | None:
 
 
 def _may_use_cuda(innermost: FrameType) -> bool:
-    scopes = []
-    frame: FrameType | None = innermost
-    while frame is not None:
-        scopes.append(frame.f_globals)
-        frame = frame.f_back
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     # The outermost frame that knows torch decides.
-    for scope in reversed(scopes):
-        module = scope.get("__name__", "")
-        if module in ("concurrent.futures.thread", "multiprocessing.pool"):
-            return True
+    for frame in reversed(frames):
+        module = frame.f_globals.get("__name__", "")
+        if module == "concurrent.futures.thread" and "work_queue" in frame.f_locals:
+            # A pool's worker is harmless only while it has nothing to do.
+            pool = frame.f_locals
+            return "work_item" in pool or not pool["work_queue"].empty()
         if module.startswith(_HARMLESS_MODULES):
             return False
-        if any(_is_of_torch(value) for value in list(scope.values())):
+        if any(map(_is_of_torch, list(frame.f_globals.values()))):
             return True
     return False
 

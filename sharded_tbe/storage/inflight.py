@@ -131,6 +131,7 @@ class InFlightBatches:
     def start_afresh(self) -> None:
         """After an interruption at any point, release every batch and empty the cache."""
         self.streams.synchronize()
+        self.streams.leave_side_streams()
         for batch in self._by_serial.values():
             batch.forget()
         self._by_serial.clear()

@@ -39,6 +39,11 @@ class Streams:
     def synchronize(self) -> None:
         """Wait on the host for all three."""
 
+    def leave_side_streams(self) -> None:
+        """Go back to the model's stream, if an interruption has left a side stream current."""
+        if self.current() in (self.prepare, self.copy):
+            self.use(self.model)
+
 
 class CudaStreams(Streams):
     """The streams on a GPU. One batch can be sorted while another's rows move."""

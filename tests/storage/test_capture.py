@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -31,7 +32,7 @@ def running(work):
         task.result()
 
 
-def test_only_threads_that_know_torch_or_await_work_count():
+def test_only_threads_that_know_torch_or_have_a_task_count():
     waiting = queue.Queue()
 
     def name_beside(target):
@@ -45,9 +46,12 @@ def test_only_threads_that_know_torch_or_await_work_count():
 
     assert name_beside(waiting.get) is None
     assert name_beside(lambda: waiting.get()) == "beside"  # This module imports torch.
-    with ThreadPoolExecutor(1, "idle") as pool:
-        pool.submit(int).result()
-        assert thread_that_may_use_cuda() == "idle_0"
+    with ThreadPoolExecutor(1, "pool") as pool:
+        pool.submit(waiting.get)
+        busy = thread_that_may_use_cuda()
+        waiting.put(None)
+        assert busy == "pool_0"
+        assert any(time.sleep(0.01) or not thread_that_may_use_cuda() for _ in range(1000))
 
 
 def test_a_wrong_setting_is_named(monkeypatch):

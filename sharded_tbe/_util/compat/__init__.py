@@ -25,7 +25,7 @@ ArgumentPath = tuple[int, ...]
 
 
 # `torch.cuda.current_device()` and `current_stream(index).cuda_stream`, at a tenth of their cost.
-# A build of torch without CUDA has neither, and needs neither.
+# A build of torch without CUDA has neither. There `int` stands in, and is never called.
 _native: Any = torch._C
 current_device_index: Callable[[], int] = getattr(_native, "_cuda_getDevice", int)
 current_stream_handle: Callable[[int], int] = getattr(_native, "_cuda_getCurrentRawStream", int)

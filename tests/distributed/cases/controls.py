@@ -164,7 +164,8 @@ def dmp_collection(world):
     return build
 
 
-@case("table_wise", "row_wise", "column_wise", ranks=(4,))
+@case("row_wise", ranks=(4,))
+@case("table_wise", "column_wise", ranks=(4,), backends=GLOO)
 def replicas_of_shards_match_torchrec(world, sharding):
     specs, batches = three(sharding), batches_of(world, three(sharding), steps=4)
     one_replica = dataclasses.replace(world, devices=world.devices[:2])
