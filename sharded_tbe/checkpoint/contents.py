@@ -32,6 +32,7 @@ class Node:
     module: nn.Module
     path: str  # The prefix of its keys.
     is_leaf: bool
+    holds_tables: bool = False  # Whether it is itself a `TableHolder`.
     children: list["Node"] = field(default_factory=list)
 
 
@@ -76,6 +77,10 @@ class Contents:
                 if parameter is not None:
                     self.parameter_keys[id(parameter)] = keys[name]
             self.shards += [KeyedShard(keys[shard.name], shard) for shard in holder.shards()]
+
+    def table_keys(self) -> set[str]:
+        """Those of all tables, whether or not this rank has a shard."""
+        return {key for keys in self._keys.values() for key in keys.values()}
 
     def weights(self) -> Iterator[TensorBlock]:
         return (each.block("weight", each.shard.weight) for each in self.shards)
@@ -126,7 +131,7 @@ class Contents:
         if not any(self._holder_of(m) or self._unwrapped(m) is not m for m in module.modules()):
             return Node(module, path, is_leaf=True)
         children = [self._visit(child, f"{path}{name}.") for name, child in module.named_children()]
-        return Node(module, path, is_leaf=False, children=[child for child in children if child])
+        return Node(module, path, False, holder is not None, [child for child in children if child])
 
     def _unwrapped(self, module: nn.Module) -> nn.Module:
         wrappers = (DistributedDataParallel, *(self._torchrec.WRAPPERS if self._torchrec else ()))

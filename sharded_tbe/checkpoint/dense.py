@@ -1,5 +1,6 @@
 """A model's state dict without its tables. It is saved and loaded through the modules' hooks."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -32,16 +33,24 @@ def saved_dense_keys(archive: Archive) -> dict[str, str]:
 
 
 class DenseState:
-    """What a model's `state_dict` holds now, apart from its tables."""
+    """What a model's `state_dict` holds now, apart from its tables.
 
-    def __init__(self, contents: Contents) -> None:
+    The first release ran no hooks of the modules around tables, and saved nothing of a subclass of
+    those that hold them. With `as_first_release` the entries are the ones that it knew.
+    """
+
+    def __init__(self, contents: Contents, as_first_release: bool = False) -> None:
+        self._as_first_release = as_first_release
         self._root = contents.root
         whole: OrderedDict[str, Any] = module_state.new_state_dict()
         if self._root:
-            _gather(self._root, whole)
+            self._gather(self._root, whole)
         self.versions = module_state.versions_of(whole)
         self._tables = {name for name in whole if id(whole[name]) in contents.parameter_keys}
         self.entries = {name: value for name, value in whole.items() if name not in self._tables}
+        for name, value in self.entries.items():
+            if nn.parameter.is_lazy(value):
+                raise InvalidValueError(f"{MODEL}{name} has no shape yet: run a forward pass first")
 
     def parameter_keys(self) -> dict[int, str]:
         """The key of each parameter's optimizer state, by the parameter's `id`."""
@@ -78,7 +87,7 @@ class DenseState:
         """Load as `nn.Module.load_state_dict` does, up to the hooks that `finish` runs."""
         errors = LoadErrors([], [], [])
         if self._root:
-            _scatter(self._root, dict(state), self.versions | versions, errors)
+            self._scatter(self._root, dict(state), self.versions | versions, errors)
         errors.missing[:] = [name for name in errors.missing if name not in self._tables]
         return errors
 
@@ -86,6 +95,44 @@ class DenseState:
         """Run the post-load hooks of the modules that have tables in them, once those are in."""
         for node in _inner_nodes(self._root):
             module_state.run_load_post_hooks(node.module)
+
+    def _gather(self, node: Node, state: OrderedDict[str, Any]) -> None:
+        module, kind = node.module, _class_that_saves(node.module)
+        if node.is_leaf:
+            module_state.merge_state_dict(
+                state, module.state_dict(prefix=node.path, keep_vars=True)
+            )
+        elif not self._as_first_release:
+            _warn_of_overrides(module)
+            with module_state.saving(module, kind, state, node.path):
+                for child in node.children:
+                    self._gather(child, state)
+        elif not node.holds_tables:
+            state.update(module_state.own_entries(module, kind, node.path))
+            for child in node.children:
+                self._gather(child, state)
+
+    def _scatter(
+        self, node: Node, state: dict[str, Any], versions: dict[str, int], errors: LoadErrors
+    ) -> None:
+        module, kind = node.module, _class_that_saves(node.module)
+        if node.is_leaf:
+            module_state.load_below(module, state, node.path, versions, errors)
+            return
+        if not self._as_first_release:
+            module_state.load_own(module, kind, state, node.path, versions, errors)
+        elif node.holds_tables:
+            return
+        else:
+            for name, tensor in module_state.own_entries(module, kind, node.path).items():
+                if name not in state:
+                    errors.missing.append(name)
+                elif tensor.shape != state[name].shape:
+                    errors.messages.append(f"{name} has another shape")
+                else:
+                    tensor.detach().copy_(state[name])
+        for child in node.children:
+            self._scatter(child, state, versions, errors)
 
 
 def _inner_nodes(node: Node | None) -> Iterator[Node]:
@@ -100,23 +147,11 @@ def _class_that_saves(module: nn.Module) -> type[nn.Module]:
     return nn.Module if isinstance(module, TableBatchedEmbedding) else type(module)
 
 
-def _gather(node: Node, state: OrderedDict[str, Any]) -> None:
-    if node.is_leaf:
-        own = node.module.state_dict(prefix=node.path, keep_vars=True)
-        module_state.merge_state_dict(state, own)
-        return
-    with module_state.saving(node.module, _class_that_saves(node.module), state, node.path):
-        for child in node.children:
-            _gather(child, state)
-
-
-def _scatter(
-    node: Node, state: dict[str, Any], versions: dict[str, int], errors: LoadErrors
-) -> None:
-    if node.is_leaf:
-        module_state.load_below(node.module, state, node.path, versions, errors)
-        return
-    kind = _class_that_saves(node.module)
-    module_state.load_own(node.module, kind, state, node.path, versions, errors)
-    for child in node.children:
-        _scatter(child, state, versions, errors)
+def _warn_of_overrides(module: nn.Module) -> None:
+    for name in ("state_dict", "load_state_dict"):
+        if not getattr(type(module), name).__module__.startswith(("torch.", "torchrec.")):
+            warnings.warn(
+                f"a checkpoint cannot call {type(module).__name__}.{name}, because that module has "
+                "tables in it. Use get_extra_state and set_extra_state, or hooks",
+                stacklevel=2,
+            )

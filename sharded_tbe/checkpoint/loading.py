@@ -1,6 +1,7 @@
 """Load a checkpoint into a model and its optimizer."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.ranks import group_size, together
 from sharded_tbe.checkpoint.archive import Archive
 from sharded_tbe.checkpoint.contents import Contents, device_of
-from sharded_tbe.checkpoint.dense import DenseState
-from sharded_tbe.checkpoint.format import MODEL, Only
+from sharded_tbe.checkpoint.dense import DenseState, saved_dense_keys
+from sharded_tbe.checkpoint.format import MODEL, TABLES, Only
 from sharded_tbe.checkpoint.optimizers import OptimizerState, Restoration
 from sharded_tbe.checkpoint.schedules import read_extra, restore_rates
 from sharded_tbe.errors import InvalidValueError
@@ -48,15 +49,19 @@ def _load(
         check_choice("only", only, Only)
         archive, contents = Archive(path), Contents(model)
         dense, extra = DenseState(contents), read_extra(archive)
+        known = dense
+        if not archive.header.checksums:
+            known = DenseState(contents, as_first_release=True)
         loads_weights, loads_optimizer = only != "optimizer", only != "weights"
         restoration = Restoration([], [])
         if loads_optimizer:
-            restoration = OptimizerState(contents, dense, optimizer).restoration(archive)
+            restoration = OptimizerState(contents, known, optimizer).restoration(archive)
         weights = contents.weights() if loads_weights else ()
         reads = archive.plan([*weights, *restoration.blocks])
-        dense_state = dense.read(archive) if loads_weights else None
+        dense_state = known.read(archive) if loads_weights else None
     if dense_state is not None:
-        _load_dense(archive, contents, dense, dense_state, process_group)
+        _load_dense(archive, contents, known, dense_state, process_group)
+        _warn_of_leftovers(archive, contents, known, dense)
     with together(process_group):
         contents.prepare_writes()
         archive.fill(reads)
@@ -67,6 +72,27 @@ def _load(
         if loads_weights:
             dense.finish()
     return extra
+
+
+def _warn_of_leftovers(
+    archive: Archive, contents: Contents, loaded: DenseState, whole: DenseState
+) -> None:
+    """Say what the model has not taken from the checkpoint, and what it was not given."""
+    saved = saved_dense_keys(archive)
+    tables = [key for key in archive.tensors if key.startswith(TABLES) and key.endswith(".weight")]
+    unused = sorted(set(tables) - {f"{key}.weight" for key in contents.table_keys()})
+    if loaded.entries.keys() <= saved.keys():  # Otherwise a hook has made use of other entries.
+        unused += [key for name, key in saved.items() if name not in loaded.entries]
+    if unused:
+        warnings.warn(
+            f"checkpoint {archive.path} has {len(unused)} tensors for which the model has no "
+            f"place, such as {unused[0]}",
+            stacklevel=4,
+        )
+    if len(whole.entries) > len(loaded.entries):
+        taken = {id(value) for value in loaded.entries.values()}
+        name = next(name for name, value in whole.entries.items() if id(value) not in taken)
+        warnings.warn(f"checkpoint {archive.path} predates the saving of {name}", stacklevel=4)
 
 
 def _load_dense(

@@ -187,6 +187,8 @@ def _trained(optimizer: Any, keys: dict[int, str]) -> Iterator[_Trained]:
 def _optimizers(optimizer: Any) -> list[Any]:
     if optimizer is None:
         return []
+    if isinstance(optimizer, list | tuple):
+        return [inner for each in optimizer for inner in _optimizers(each)]
     if not any(each.__module__.startswith("torchrec.") for each in type(optimizer).__mro__):
         return [optimizer]
     from sharded_tbe.distributed.state import unfused_optimizers

@@ -27,7 +27,7 @@ def schedule_blocks(extra: Any, optimizer: Any) -> Iterator[TensorBlock]:
         names = ("lr", *_MOMENTA) if any(map(_cycles_momentum, states)) else ("lr",)
         groups = [
             {name: group[name] for name in names if name in group}
-            for group in getattr(optimizer, "param_groups", ())
+            for group in _groups_of(optimizer)
         ]
         yield pack_object(_SCHEDULES, {"states": states, "groups": groups})
 
@@ -56,17 +56,18 @@ def restore_rates(archive: Archive, contents: Contents, optimizer: Any) -> None:
         groups = _read_schedules(archive)["groups"]
     else:
         groups = [{"lr": rate} for rate in states[0].get("_last_lr", ())]
+    current = _groups_of(optimizer)
     # TorchRec gives a rank as many groups as it has kernels, but most often all at one rate.
     if groups and all(group == groups[0] for group in groups):
-        groups = groups[:1] * len(optimizer.param_groups)
-    if len(groups) != len(optimizer.param_groups):
+        groups = groups[:1] * len(current)
+    if len(groups) != len(current):
         warnings.warn(
             f"checkpoint {archive.path} has the scheduled rates of {len(groups)} parameter groups, "
-            f"and the optimizer has {len(optimizer.param_groups)}: set its rates yourself",
+            f"and the optimizer has {len(current)}: set its rates yourself",
             stacklevel=3,
         )
         return
-    for group, saved in zip(optimizer.param_groups, groups, strict=True):
+    for group, saved in zip(current, groups, strict=True):
         for name, value in saved.items():
             if isinstance(group.get(name), torch.Tensor):
                 group[name].fill_(value)
@@ -76,6 +77,12 @@ def restore_rates(archive: Archive, contents: Contents, optimizer: Any) -> None:
         saved_keys = [RATES + key for key in keys if RATES + key in archive.tensors]
         for rate in archive.read_whole(saved_keys[:1]).values():
             module.set_learning_rate(float(rate))
+
+
+def _groups_of(optimizer: Any) -> list[dict[str, Any]]:
+    if isinstance(optimizer, list | tuple):
+        return [group for each in optimizer for group in _groups_of(each)]
+    return list(getattr(optimizer, "param_groups", ()))
 
 
 def _read_schedules(archive: Archive) -> dict[str, Any]:

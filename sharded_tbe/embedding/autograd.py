@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from sharded_tbe._util.compat.autograd import fast_apply, will_run
 from sharded_tbe.embedding.inputs import Request
-from sharded_tbe.embedding.passes import BackwardResult, Passes
+from sharded_tbe.embedding.passes import BackwardResult, Passes, Role
 from sharded_tbe.embedding.step import Backward
 from sharded_tbe.kernels.batch import Ids
 from sharded_tbe.storage.inflight import InFlight
@@ -27,7 +27,7 @@ def look_up(passes: Passes, request: Request, leaves: Sequence[torch.Tensor]) ->
     learns_weights = weights is not None and weights.requires_grad
     if torch.is_grad_enabled() and (learns_weights or any(map(_REQUIRES_GRAD, leaves))):
         return _apply_lookup(passes, request, weights, *leaves)
-    out, _ = passes.forward(request, needs_backward=False, trains=False)
+    out, _ = passes.guard.run(passes.runner.forward, request, False)
     return out
 
 
@@ -55,7 +55,9 @@ class _Lookup(torch.autograd.Function):
         *leaves: torch.Tensor,
     ) -> torch.Tensor:
         ctx.trains = any(map(_REQUIRES_GRAD, leaves))
-        out, batch = passes.forward(request, needs_backward=True, trains=ctx.trains)
+        _, _, learns_weights, *_ = ctx.needs_input_grad
+        ctx.enclosing_pass = passes.note_training(learns_weights) if ctx.trains else None
+        out, batch = passes.guard.run(passes.runner.forward, request, True)
         assert batch is not None
         ctx.passes = passes
         ctx.leaves = leaves
@@ -99,4 +101,5 @@ def _run_backward(ctx: Any, of_output: torch.Tensor) -> BackwardResult:
             indices, offsets, sample_weights = ctx.saved_tensors
             ids = Ids(indices, offsets, ctx.segments)
         lookup = Backward(batch, ids, of_output, sample_weights, ctx.frozen | passes.updates.frozen)
-        return guard.run(passes.backward, lookup, ctx.owner, trains, learns_weights)
+        role = Role(trains, learns_weights, ctx.owner)
+        return guard.run(passes.backward, lookup, role, ctx.enclosing_pass)

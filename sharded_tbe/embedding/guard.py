@@ -87,6 +87,7 @@ class Guard:
     def note_fork(self) -> None:
         """In a new child. The threads that may have held the locks do not exist here."""
         self.turn, self._working, self._forked = threading.RLock(), threading.Lock(), True
+        self._host.protect_parent()
 
     def _leave_parent(self) -> None:
         with self.on_device():

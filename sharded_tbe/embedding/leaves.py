@@ -68,6 +68,13 @@ class TrainableTables(nn.Module):
             return self._leaves[int(number)]
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A table may be called `step` or `training`, and must not be taken for that attribute.
+        if isinstance(vars(self).get("_modules", {}).get(name), TableWeight):
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def _set_trained(self, numbers: Iterable[int], trained: bool) -> None:
         """Freeze or thaw tables of a fused optimizer, as far as they have optimizer state."""
         chosen = set(numbers)

@@ -126,6 +126,7 @@ class TableBatchedEmbedding(PersistentTables):
                 "grad_scaler needs a fused optimizer; without one, the scaler unscales .grad itself"
             )
         self._updates.scaling = None if scaler is None else LossScaling.of(scaler)
+        self._updates.has_lost_scaler = False
 
     def forward(
         self,

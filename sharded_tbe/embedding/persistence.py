@@ -86,6 +86,10 @@ class PersistentTables(TrainableTables):
             )
         return self._entries()
 
+    def _table_parameters(self) -> dict[str, torch.Tensor]:
+        names = [] if self._options.fused else [f"{table.name}.weight" for table in self.tables]
+        return dict(zip(names, self._leaves, strict=False))
+
     def _load_entries(self, given: Mapping[str, torch.Tensor]) -> None:
         views = self._entries()
         for key in views.keys() & given.keys() - {_STEP, _SUMMARY}:
@@ -96,10 +100,7 @@ class PersistentTables(TrainableTables):
         self._updates.drop_held()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        entries = self._entries_to_keep()
-        if keep_vars and not self._options.fused:
-            names = [f"{table.name}.weight" for table in self.tables]
-            entries.update(zip(names, self._leaves, strict=True))
+        entries = self._entries_to_keep() | (self._table_parameters() if keep_vars else {})
         destination.update({prefix + key: value for key, value in entries.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -171,6 +172,8 @@ class PersistentTables(TrainableTables):
 
     def __getstate__(self) -> dict[str, Any]:
         entries = None if self.device.type == "meta" else self._entries_to_keep()
+        if entries is not None:  # The parameters are among the attributes, and are stored once.
+            entries |= self._table_parameters()
         return {
             "parts": (self._options, self._updates, self.training, self.device, entries),
             # `map_location` moves this, whether or not any table is on the device.
@@ -189,8 +192,10 @@ class PersistentTables(TrainableTables):
             device = _device_of(entries or {}) or saved_device
             if device.type == "cpu" and all_on_host and torch.cuda.is_available():
                 device = saved_device
+        # Building points the parameters at new memory, so their values are taken first.
+        values = {key: value.detach() for key, value in (entries or {}).items()}
         summary = updates.summary
-        self._build(resolve_device(device), {} if device.type == "meta" else entries or {})
+        self._build(resolve_device(device), {} if device.type == "meta" else values)
         updates.summary = None if summary is None else summary.to(self.device)
 
 

@@ -30,8 +30,8 @@ class LossScaling:
         self._end = PassEnd()
         self._device = torch.device("cpu")
         self._are_finite: list[torch.Tensor] = []
-        # To the scaler this is one more optimizer, whose gradient is infinite.
-        self._overflow_report: Any = SimpleNamespace(param_groups=[])
+        # To the scaler these are two more optimizers, one of which has an infinite gradient.
+        self._reports: dict[bool, Any] = {False: SimpleNamespace(), True: SimpleNamespace()}
 
     @staticmethod
     def of(scaler: Any) -> "LossScaling":
@@ -56,10 +56,9 @@ class LossScaling:
         if self.group is not None:
             with on_device(self._device):
                 self.overflowed = on_any_rank(self.overflowed, self.group)
-        if self.overflowed:
-            parameter = torch.zeros(1, device=self._device)
-            parameter.grad = torch.full_like(parameter, torch.inf)
-            self._overflow_report.param_groups = [{"params": [parameter]}]
-            # The scaler refuses a second report before its `update`, and needs none.
-            with suppress(RuntimeError):
-                self.scaler.unscale_(self._overflow_report)
+        parameter, report = torch.zeros(1, device=self._device), self._reports[self.overflowed]
+        parameter.grad = torch.full_like(parameter, torch.inf if self.overflowed else 0)
+        report.param_groups = [{"params": [parameter]}]
+        # The scaler refuses the same report again before its `update`, and does not need it.
+        with suppress(RuntimeError):
+            self.scaler.unscale_(report)

@@ -32,6 +32,7 @@ class UpdateState:
     # The numbers of the tables that `requires_grad_` has frozen, which keep their optimizer state.
     frozen: frozenset[int] = frozenset()
     scaling: LossScaling | None = None
+    has_lost_scaler: bool = False  # Whether this is a copy of a state that had one.
     overflowed: bool = False  # Whether a scaled gradient in `held` was not finite.
     is_shard: bool = False  # Whether a sharder has built the module.
 
@@ -50,7 +51,8 @@ class UpdateState:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the scaler would not follow the one that scales the loss.
-        return {**vars(self), "scaling": None}
+        has_lost_scaler = self.has_lost_scaler or self.enabled_scaling is not None
+        return {**vars(self), "scaling": None, "has_lost_scaler": has_lost_scaler}
 
     @property
     def enabled_scaling(self) -> LossScaling | None:
@@ -71,9 +73,9 @@ class UpdateState:
             stochastic_rounding=self.stochastic,
         )
 
-    def hold(self, gradients: RowGradients, is_new_pass: bool) -> None:
+    def hold(self, gradients: RowGradients) -> None:
         self.held = gradients if self.held is None else self.held.plus(gradients)
-        self.pending += is_new_pass
+        self.pending += 1
 
     def drop_held(self) -> None:
         self.held, self.pending, self.overflowed = None, 0, False

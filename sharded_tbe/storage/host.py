@@ -17,7 +17,7 @@ from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import PAGE_BYTES
 
 _PORTABLE_AND_MAPPED = 3  # The flags of cudaHostRegister.
-_MAP_FIXED = 0x10  # Linux's flag, which Python's mmap lacks.
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's flags, which Python's mmap lacks.
 _OWN_MAPPING_BYTES = 32 << 20  # From this size on, malloc maps fresh pages for a block.
 
 
@@ -39,7 +39,7 @@ class HostMemory:
     def __init__(self, device: torch.device, folder: str | os.PathLike[str] | None) -> None:
         self.device = device
         self.folder = folder
-        self._mapped_files: list[torch.Tensor] = []
+        self._mapped_files: dict[torch.Tensor, int] = {}  # Each with its descriptor.
         # How often the files were used: by this process, and by the one that they belong to.
         self._uses = 0
         self._owners_uses = _shared_counter()
@@ -59,16 +59,22 @@ class HostMemory:
         self._uses += 1
         self._owners_uses[0] = self._uses
 
+    def protect_parent(self) -> None:
+        """In a new child, keep all writes out of the parent's files. This copies nothing."""
+        for raw, descriptor in self._mapped_files.items():
+            _map_over(raw, descriptor, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
     def unshare(self) -> bool:
         """In a forked child, put copies of the parent's files in their places.
 
         Returns whether they are still as they were at the fork.
         """
-        for raw in self._mapped_files:
+        for raw in list(self._mapped_files):
             with self._new_file(len(raw)) as file:
                 file.write(raw.numpy().data)
                 file.flush()
-                _map_over(raw, file.fileno())
+                _map_over(raw, file.fileno(), mmap.MAP_SHARED)
+                self._keep(raw, file)
         is_as_forked = self._owners_uses[0] == self._uses
         self._owners_uses = _shared_counter()
         return is_as_forked
@@ -76,8 +82,12 @@ class HostMemory:
     def _file(self, size: int) -> torch.Tensor:
         with self._new_file(size) as file:
             raw = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-        self._mapped_files.append(raw)
+            self._keep(raw, file)
         return raw
+
+    def _keep(self, raw: torch.Tensor, file: IO[bytes]) -> None:
+        self._mapped_files[raw] = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._mapped_files[raw])
 
     @contextmanager
     def _new_file(self, size: int) -> Iterator[IO[bytes]]:
@@ -125,7 +135,7 @@ def _shared_counter() -> memoryview:
     return memoryview(mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_SHARED)).cast("q")
 
 
-def _map_over(raw: torch.Tensor, descriptor: int) -> None:
+def _map_over(raw: torch.Tensor, descriptor: int, flags: int) -> None:
     """Map a file at the address of `raw`, so that all views of that show the file."""
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
@@ -133,7 +143,7 @@ def _map_over(raw: torch.Tensor, descriptor: int) -> None:
         ctypes.c_void_p(raw.data_ptr()),
         ctypes.c_size_t(len(raw)),
         mmap.PROT_READ | mmap.PROT_WRITE,
-        mmap.MAP_SHARED | _MAP_FIXED,
+        flags | _MAP_FIXED,
         descriptor,
         ctypes.c_long(0),
     )

@@ -1,8 +1,11 @@
 """What modules add to saving and loading takes part, beside tables and around them."""
 
+import json
+
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from sharded_tbe import Table, TableBatchedEmbedding, checkpoint
 from tests.checkpoint.test_checkpoint import assert_equal
@@ -134,3 +137,49 @@ def test_the_layers_of_a_subclass_are_saved(tmp_path):
     checkpoint.save(tmp_path / "x", first)
     checkpoint.load(tmp_path / "x", second)
     assert second.scale == 1 and second.norm.bias.tolist() == [1] * 4
+
+
+def test_what_a_load_leaves_out_is_reported(tmp_path):
+    checkpoint.save(tmp_path / "x", nn.Sequential(tables(0), nn.Linear(2, 2)))
+    with pytest.warns(UserWarning, match=r"2 tensors .* such as model\.1\.weight"):
+        checkpoint.load(tmp_path / "x", tables(1))
+
+
+def test_a_parent_that_overrides_state_dict_is_reported(tmp_path):
+    class Counting(nn.Sequential):
+        def state_dict(self, **arguments):
+            return super().state_dict(**arguments) | {"count": 7}
+
+    with pytest.warns(UserWarning, match=r"Counting\.state_dict.*get_extra_state"):
+        checkpoint.save(tmp_path / "x", Counting(tables(0)))
+
+
+def test_the_first_releases_keys_had_not_passed_through_a_parents_hooks(tmp_path):
+    def model(seed):
+        torch.manual_seed(seed)
+        inner = nn.Sequential(tables(seed), nn.Linear(2, 2))
+        return inner, nn.ModuleDict({"_checkpoint_wrapped_module": inner})
+
+    (first, as_saved), (second, _) = model(0), model(1)
+    checkpoint.save(tmp_path / "x", as_saved)
+    header = {"version": 1, "extra": None, "optimizer": False, "numbers": {}}
+    (tmp_path / "x/checkpoint.json").write_text(json.dumps(header))
+    second[0].gain = nn.Parameter(torch.ones(1))
+    with pytest.warns(UserWarning, match=r"predates the saving of 0\.gain"):
+        checkpoint.load(tmp_path / "x", checkpoint_wrapper(second))
+    del second[0].gain
+    assert_equal(second.state_dict(), first.state_dict())
+
+
+def test_several_optimizers_go_in_a_list(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+        return model, [torch.optim.Adam(layer.parameters()) for layer in model]
+
+    (model, adams), (other, restored) = build(), build()
+    model(torch.ones(1)).backward()
+    for adam in adams:
+        adam.step()
+    checkpoint.save(tmp_path / "x", model, adams)
+    checkpoint.load(tmp_path / "x", other, restored)
+    assert_equal(*([each.state_dict()["state"] for each in pair] for pair in (adams, restored)))

@@ -1,7 +1,9 @@
 """The module obeys autograd's controls as `nn.Embedding` does under `torch.optim`."""
 
 import copy
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -121,15 +123,40 @@ def test_accumulate_counts_passes_however_many_lookups_they_have(device, reentra
     pair.assert_equal_after_torchs_step()
 
 
-def test_a_pass_that_fails_does_not_end_the_counting():
+def test_a_pass_that_fails_does_not_count():
     pair = Pair("cpu", accumulate=2)
     early = torch.ones(1, requires_grad=True).clone()
     early.register_hook(lambda _: 1 / 0)
+    for lookup in pair.both:
+        lookup(pair.ids(1)).sum().backward()
     with pytest.raises(ZeroDivisionError):
-        (pair.ours(pair.ids(1)) * early).sum().backward()
-    for _ in range(3):
-        pair.ours(pair.ids(1)).sum().backward()
-    assert (pair.tbe.step, pair.tbe.pending_gradients) == (2, 0)
+        (pair.ours(pair.ids(2)) * early).sum().backward()
+    assert pair.tbe.pending_gradients == 1
+    for lookup in pair.both:
+        lookup(pair.ids(3)).sum().backward()
+    pair.assert_equal_after_torchs_step()
+
+
+def test_passes_that_overlap_on_two_threads_count_as_two():
+    pair, both_are_running = Pair("cpu", accumulate=2), threading.Barrier(2, timeout=60)
+
+    def step(row):
+        early = torch.ones(1, requires_grad=True).clone()
+        early.register_hook(lambda gradient: gradient + 0 * both_are_running.wait())
+        (pair.ours(pair.ids(row)) * early).sum().backward()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(step, [1, 2]))
+    pair.plain(pair.ids(1, 2)).sum().backward()
+    pair.assert_equal_after_torchs_step()
+
+
+def test_the_gradients_of_sample_weights_come_from_the_rows_that_were_read(device):
+    pair = Pair(device)
+    weights, rows = torch.ones(1, device=device, requires_grad=True), pair.weights()
+    (pair.ours(pair.ids(1), weights) + pair.ours(pair.ids(1))).sum().backward()
+    assert_close(weights.grad, rows[1:2].sum(1), 1e-6)
+    assert pair.tbe.step == 2
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -148,11 +175,22 @@ def test_checkpointed_lookups_are_repeated_on_the_same_weights(device, reentrant
     pair.assert_equal_after_torchs_step()
 
 
-def test_a_lookup_that_is_repeated_after_an_update_is_reported():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_only_some_lookups_is_right_or_reported(reentrant):
     pair = Pair("cpu")
-    first = checkpoint(lambda ids: pair.ours(ids).sin(), pair.ids(1), use_reentrant=False)
-    with pytest.warns(UserWarning, match="activation checkpointing"):
-        (first * pair.ours(pair.ids(1))).sum().backward()
+
+    def gradient(lookup):
+        one = torch.ones(1, requires_grad=True)
+        first = checkpoint(lambda x: (x * lookup(pair.ids(1))).sin(), one, use_reentrant=reentrant)
+        (first + lookup(pair.ids(1))).sum().backward()
+        return one.grad
+
+    if reentrant:  # Nothing shows that kind before the first backward pass.
+        with pytest.warns(UserWarning, match="activation checkpointing"):
+            gradient(pair.ours)
+        pair.plain.weight.data.copy_(pair.weights())
+    assert_close(*map(gradient, pair.both), 1e-6)
+    pair.assert_equal_after_torchs_step()
 
 
 def test_hooks_on_the_output_and_on_the_module_change_the_update():
@@ -215,8 +253,17 @@ def test_fp16_autocast_warns_once_unless_there_is_a_scaler(device):
     assert not warnings_of(torch.float16, grad_scaler=torch.amp.GradScaler(device, enabled=False))
 
 
+def test_a_scaler_needs_no_other_optimizer():
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    pair = Pair("cpu", grad_scaler=scaler)
+    scaler.scale(pair.ours(pair.ids(1)).sum()).backward()
+    scaler.update()
+    assert scaler.get_scale() == 2 * 65536
+
+
 def test_a_copy_does_not_take_a_copy_of_the_scaler():
     tbe = Pair("cpu", grad_scaler=torch.amp.GradScaler("cpu")).tbe
-    assert copy.deepcopy(tbe).grad_scaler is None and tbe.grad_scaler is not None
+    with pytest.warns(UserWarning, match="is a copy of one that had a grad_scaler"):
+        copy.deepcopy(tbe)(torch.tensor([1]), torch.arange(2))
     with pytest.raises(TypeError, match="grad_scaler"):
         tbe.grad_scaler = 65536

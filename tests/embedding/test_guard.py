@@ -143,6 +143,13 @@ def test_a_forked_child_trains_a_copy():
     assert result == snapshot(hbm)["t0.weight"].tolist() and not said
 
 
+def test_a_childs_write_through_an_old_view_stays_its_own():
+    tbe, hbm = warm_pair("cpu")
+    view = tbe.split_embedding_weights()[0]
+    assert in_a_fork(lambda: view.zero_().count_nonzero().item()) == (0, [])
+    assert_same(snapshot(tbe), snapshot(hbm))
+
+
 def test_a_child_is_told_if_its_parent_has_gone_on():
     (tbe, hbm), batches = warm_pair("cpu"), [random_batch(seed) for seed in range(4)]
     _, (message,) = in_a_fork(tbe.flush, meanwhile=lambda: train(tbe, batches))

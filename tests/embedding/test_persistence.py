@@ -119,6 +119,16 @@ def test_a_replaced_parameter_is_refused(how):
         torch.func.functional_call(tbe, replacement, (batch.indices, batch.offsets))
 
 
+@pytest.mark.parametrize("name", ["step", "training", "a.b"])
+def test_a_parameters_table_may_have_any_name_and_is_pickled_once(name):
+    tbe = TableBatchedEmbedding([Table(name, 5000, 8)], None, device="cpu").eval()
+    tbe.load_state_dict(snapshot(tbe))
+    file = io.BytesIO()
+    torch.save(tbe, file)
+    assert file.tell() < 1.2 * tbe.weight_0.nbytes and tbe.training is False
+    assert_same(snapshot(through_a_pickle(tbe)), snapshot(tbe))
+
+
 def test_a_shallow_copy_shares_the_tables():
     tbe = make_module("cpu", "mixed")
     random_batch(0).train(copy.copy(tbe))

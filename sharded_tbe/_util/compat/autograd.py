@@ -1,4 +1,4 @@
-"""What only torch's private names tell: the running backward pass, and a call that freezes."""
+"""What only torch's private names tell: the passes that are running, and a call that freezes."""
 
 import sys
 import weakref
@@ -25,6 +25,21 @@ def will_run(node: Any) -> bool:
     return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
 
 
+def saved_tensors_are_hooked() -> bool:
+    """Whether this forward pass is under activation checkpointing, or another such hook."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]
+
+
+def is_under_ddp() -> bool:
+    """Whether the forward pass of a `DistributedDataParallel` is running."""
+    return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
+
+
+def at_end_of_pass(callback: Callable[[], object]) -> None:
+    """Have the running backward pass call this as it ends. One that fails drops it uncalled."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 class PassEnd:
     """Calls a function once, when the backward pass that is running has ended."""
 
@@ -42,7 +57,7 @@ class PassEnd:
             function()
 
         self._callback = weakref.ref(callback)
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        at_end_of_pass(callback)
 
 
 def requires_grad_being_set() -> bool | None:

@@ -55,6 +55,13 @@ def saving(module: nn.Module, kind: type[nn.Module], state: Any, prefix: str) ->
             state.update(replacement)
 
 
+def own_entries(module: nn.Module, kind: type[nn.Module], prefix: str) -> dict[str, Any]:
+    """A module's own entries as `kind` gives them, without its hooks."""
+    entries: dict[str, Any] = {}
+    kind._save_to_state_dict(module, entries, prefix, True)
+    return entries
+
+
 def load_own(
     module: nn.Module,
     kind: type[nn.Module],

@@ -1,3 +1,4 @@
+import glob
 import multiprocessing
 import os
 import pkgutil
@@ -90,7 +91,7 @@ def test_sigkill_at_random_moments(tmp_path, start, never_stopped):
         if kills % 2:
             time.sleep(moments.uniform(0, 0.03))
         else:
-            wait_for(lambda: any(job.output_dir.glob("checkpoints/.*/**/*.distcp")), process)
+            wait_for(lambda: glob.glob(f"{job.output_dir}/checkpoints/.*/*/*.distcp"), process)
         process.kill()
         assert finish(process) == -signal.SIGKILL
         kills += 1

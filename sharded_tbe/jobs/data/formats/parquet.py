@@ -14,6 +14,8 @@ from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, 
 
 
 class ParquetFile:
+    """A Parquet file, read a batch of rows at a time."""
+
     def __init__(self, path: Path, columns: list[str], config: DataConfig) -> None:
         self.path = path
         self._dictionaries: list[str] = []

@@ -52,6 +52,8 @@ class Line(NamedTuple):
 
 
 class TextFile:
+    """A file of delimited text, such as CSV or Criteo's TSV, which may be compressed."""
+
     def __init__(self, path: Path, columns: list[str], config: DataConfig) -> None:
         self.path = path
         self._config = config
