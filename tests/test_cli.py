@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch, capsys):
     logger.setLevel(logging.NOTSET)
 
 
+@pytest.mark.slow
 def test_quick_start(run, tmp_path, device):
     status, output, _ = run("train", "configs/quickstart.yaml", f"device={device}")
     assert status == 0

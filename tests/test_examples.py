@@ -10,6 +10,8 @@ import torch
 from tests.reference import check_training, mean_square
 from tests.support import make_module, random_batch
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def example(monkeypatch):

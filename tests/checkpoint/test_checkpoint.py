@@ -224,6 +224,7 @@ except OSError as error:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_memory_and_a_failed_write_without_torchrec(device, tmp_path):
     command = [sys.executable, "-c", ALONE, device, str(tmp_path)]
     root = Path(__file__).parents[2]

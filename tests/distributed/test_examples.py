@@ -10,6 +10,8 @@ from tests.distributed.launch import ROOT, torchrun
 
 pytest.importorskip("torchrec")
 
+pytestmark = pytest.mark.slow
+
 
 def losses(device, script, *arguments):
     if device == "cpu" and torch.cuda.is_available():

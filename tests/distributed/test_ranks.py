@@ -64,6 +64,7 @@ def test_nccl(ranks, part, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_saved_on_two_ranks_and_resumed_on_one_and_on_four(backend, tmp_path):
     results = {}
     for action, ranks in ("save", 2), ("resume", 1), ("resume", 4):

@@ -66,6 +66,7 @@ def check(plan):
     hbm=st.floats(0.05, 2),
     host=st.floats(0.3, 2),
 )
+@pytest.mark.slow
 def test_no_plan_breaks_a_budget_or_loses_a_row(shapes, topology, hbm, host):
     tables = [
         TableSpec(name=f"t{i}", rows=rows, dim=dim, ids_per_bag=ids, skew=skew, row_states=1)

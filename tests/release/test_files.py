@@ -75,6 +75,7 @@ def test_one_changed_bit_of_a_weight_is_noticed(release):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("job", "ranks"), [("one-rank", 0), ("two-ranks", 2)])
+@pytest.mark.slow
 def test_a_job_resumes_to_the_weights_that_the_release_reached(release, job, ranks):
     if ranks:
         pytest.importorskip("torchrec")
@@ -94,6 +95,7 @@ def test_an_export_and_its_deltas_are_served(release, device):
     assert_close(answers(lookup), expected("deltas"), tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_checkpoint_exports_again_over_the_releases_export(release):
     pytest.importorskip("torchrec")

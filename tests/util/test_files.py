@@ -103,6 +103,7 @@ def killed_at_line(count, action):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_kill_at_any_line_leaves_a_whole_folder_and_the_next_write_tidies(tmp_path, renames):
     path, seen = tmp_path / "folder", set()
     write(path, "old")

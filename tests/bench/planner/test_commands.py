@@ -11,6 +11,8 @@ from planners.hardware import CPU_COSTS
 from sharded_tbe.bench.command import app
 from sharded_tbe.bench.planner.calibrate import RIGS, Probe, fit, probe_plans
 
+pytestmark = pytest.mark.slow
+
 
 def bench(*arguments):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)

@@ -20,6 +20,7 @@ from sharded_tbe.serving import Lookup, files, manifest
 from sharded_tbe.serving.files import Snapshot
 from tests.serving.oracle import stored
 
+pytestmark = pytest.mark.slow
 CONFIG = {
     "device": "cpu",
     "data": {

@@ -48,6 +48,7 @@ def test_every_engine_trains_as_plain_torch_does(tmp_path, engine, device):
     assert_matches_torch(job)
 
 
+@pytest.mark.slow
 def test_a_job_moves_to_two_ranks_and_still_trains_as_plain_torch_does(tmp_path):
     pytest.importorskip("torchrec")
     train(small_job(tmp_path, "train.max_steps=3"))
@@ -183,6 +184,7 @@ def test_fbgemm_names_what_it_cannot_do(tmp_path, override):
         train(small_job(tmp_path, on("fbgemm"), override))
 
 
+@pytest.mark.slow
 def test_criteo_sample(tmp_path, shared_data):
     path = f"data.path={shared_data / 'criteo_kaggle_sample.tsv.gz'}"
     common = path, "device=cpu", f"output_dir={tmp_path}", "checkpoint.at_end=false"
@@ -199,6 +201,7 @@ def test_criteo_sample(tmp_path, shared_data):
         ("movielens", "movielens/ratings_with_lists.parquet", 0.7),
     ],
 )
+@pytest.mark.slow
 def test_other_samples(tmp_path, shared_data, config, file, least):
     overrides = f"data.path={shared_data / file}", f"output_dir={tmp_path}", "device=cpu"
     assert train(load_job(f"configs/{config}.yaml", overrides))["auc"] > least

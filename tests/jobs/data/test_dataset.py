@@ -127,6 +127,7 @@ def test_reading_runs_ahead_by_a_bounded_amount_and_stops_when_closed():
     assert set(threading.enumerate()) <= threads
 
 
+@pytest.mark.slow
 def test_a_process_may_exit_in_the_middle_of_a_pass():
     code = """
 from sharded_tbe.jobs.data import DataConfig, Dataset

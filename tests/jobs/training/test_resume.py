@@ -20,6 +20,7 @@ from sharded_tbe.jobs.training.retention import latest_checkpoint
 from tests.jobs.commands.test_train import CLOSE, assert_matches_torch, on
 from tests.jobs.support import records, saved_weights, small_job, write_config
 
+pytestmark = pytest.mark.slow
 IN_RAM = "tables.item.placement=hbm", "tables.user.placement=hbm"  # no mapped files
 LONG = "train.epochs=6", "train.accumulate=2", "train.log_every=1", "optimizer.tables.name=adam"
 
@@ -117,7 +118,6 @@ def test_a_signal_writes_a_checkpoint(tmp_path, start, number):
     assert train(small_job(tmp_path, *longer))["resumed_from"] == step
 
 
-@pytest.mark.slow
 def test_a_job_saves_although_its_output_has_closed(tmp_path):
     overrides = "train.epochs=100000", "train.log_every=1"
     command = [sys.executable, "-m", "sharded_tbe", "train", write_config(tmp_path), *overrides]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from planners import Constraint, Hardware, Profile, TableSpec, Training, make_plan
 from sharded_tbe import Cache, Table, TableBatchedEmbedding, optim
 
+pytestmark = pytest.mark.slow
 ROOMY = Hardware(hbm=2**50, host=2**50)
 OPTIMIZERS = [optim.SGD, optim.Adagrad, optim.RowwiseAdagrad, optim.Adam, optim.PartialRowwiseAdam]
 

@@ -1,4 +1,7 @@
-"""The time model, against steps measured on the H100 that its default constants come from."""
+"""Pins the time model to the H100 steps that its default constants were fitted to.
+
+This notices a change of the model. It does not validate it, which `bench plans` does.
+"""
 
 import pytest
 

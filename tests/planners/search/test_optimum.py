@@ -11,6 +11,8 @@ from planners.model.estimate import Choice, estimate
 from planners.model.problem import Problem
 
 # Each cache in turn takes one of these shares of the HBM that is still spare.
+
+pytestmark = pytest.mark.slow
 SHARES = (0.02, 0.15, 0.4, 0.7, 1)
 SMALLEST_CACHE = 1e-9
 

@@ -121,6 +121,7 @@ def test_a_profile_of_features_and_one_name_in_two_collections():
     assert not tables["sequences.a"].table.pooled
 
 
+@pytest.mark.slow
 def test_a_collective_plan_runs_on_two_ranks():
     done = torchrun(2, "-m", "tests.planners.torchrec.worker")
     assert done.returncode == 0, done.stderr[-4000:]
