@@ -202,7 +202,7 @@ class AgainstHbm(RuleBasedStateMachine):
             self.state_dict()
 
 
-TestAgainstHbm = AgainstHbm.TestCase
+TestAgainstHbm = pytest.mark.slow(AgainstHbm.TestCase)
 TestAgainstHbm.settings = settings(max_examples=50, stateful_step_count=45)
 
 
