@@ -35,7 +35,7 @@ def is_under_ddp() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
-def at_end_of_pass(callback: Callable[[], object]) -> None:
+def at_end_of_pass(callback: Callable[[], None]) -> None:
     """Have the running backward pass call this as it ends. One that fails drops it uncalled."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
