@@ -2,6 +2,7 @@
 
 import logging
 import queue
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,6 +40,11 @@ def test_only_threads_that_know_torch_or_have_a_task_count():
         thread = threading.Thread(target=target, name="beside")
         thread.start()
         try:
+            # A new thread is in `threading` until it reaches its target, and then waits there.
+            for _ in range(1000):
+                if sys._current_frames()[thread.ident].f_code.co_name == "wait":
+                    break
+                time.sleep(0.01)
             return thread_that_may_use_cuda()
         finally:
             waiting.put(None)
