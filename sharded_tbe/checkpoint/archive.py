@@ -54,6 +54,15 @@ class Archive:
         """The number of ranks that had something to save."""
         return len({chunk.file for chunk in self._chunks.values()})
 
+    @property
+    def weight_keys(self) -> dict[str, str]:
+        """The key of each saved table's weights, by the table's name."""
+        return {
+            key.removeprefix(TABLES).removesuffix(".weight"): key
+            for key in self.tensors
+            if key.startswith(TABLES) and key.endswith(".weight")
+        }
+
     def empty(self, key: str, device: str = "cpu") -> torch.Tensor:
         saved = self.tensors[key]
         return torch.empty(saved.size, dtype=saved.properties.dtype, device=device)

@@ -15,7 +15,7 @@ from sharded_tbe._util.ranks import group_size, together
 from sharded_tbe.checkpoint.archive import Archive
 from sharded_tbe.checkpoint.contents import Contents, device_of
 from sharded_tbe.checkpoint.dense import DenseState, saved_dense_keys
-from sharded_tbe.checkpoint.format import MODEL, TABLES, Only
+from sharded_tbe.checkpoint.format import MODEL, Only
 from sharded_tbe.checkpoint.optimizers import OptimizerState, Restoration
 from sharded_tbe.checkpoint.schedules import read_extra, restore_rates
 from sharded_tbe.errors import InvalidValueError
@@ -79,8 +79,8 @@ def _warn_of_leftovers(
 ) -> None:
     """Say what the model has not taken from the checkpoint, and what it was not given."""
     saved = saved_dense_keys(archive)
-    tables = [key for key in archive.tensors if key.startswith(TABLES) and key.endswith(".weight")]
-    unused = sorted(set(tables) - {f"{key}.weight" for key in contents.table_keys()})
+    own_tables = {f"{key}.weight" for key in contents.table_keys()}
+    unused = sorted(set(archive.weight_keys.values()) - own_tables)
     if loaded.entries.keys() <= saved.keys():  # Otherwise a hook has made use of other entries.
         unused += [key for name, key in saved.items() if name not in loaded.entries]
     if unused:

@@ -26,11 +26,8 @@ class Reader:
     @property
     def tables(self) -> dict[str, torch.Tensor]:
         """Each table's name, and a meta tensor of its shape and dtype."""
-        return {
-            key.removeprefix(TABLES).removesuffix(".weight"): self._archive.empty(key, "meta")
-            for key in self._archive.tensors
-            if key.startswith(TABLES) and key.endswith(".weight")
-        }
+        archive = self._archive
+        return {name: archive.empty(key, "meta") for name, key in archive.weight_keys.items()}
 
     def rows(self, table: str, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """The weights `[start:stop]` of a table, on the CPU."""

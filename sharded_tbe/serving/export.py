@@ -15,11 +15,11 @@ from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.manifest import Manifest, StoredTable, Version
 from sharded_tbe.serving.quantize import Precision
+from sharded_tbe.sizing import MAX_STEPS
 from sharded_tbe.tables import Table
 
 TablePooling = Literal["sum", "mean"]
 
-MAX_STEP = 2**62
 NO_ROW = -1  # Lookups skip this id, so it may appear among the ids that a batch used.
 
 
@@ -51,7 +51,7 @@ def export_tables(
     check_names("pooling", modes, weights, "table")
     tables = [_describe(name, values, modes.get(name, "sum")) for name, values in weights.items()]
     manifest = Manifest(
-        version=Version.start(check_count("step", step, 0, MAX_STEP)),
+        version=Version.start(check_count("step", step, 0, MAX_STEPS)),
         precision=precision,
         features=list(features.items()),
         tables=tables,
@@ -81,7 +81,7 @@ def export_delta(
             raise InvalidValueError(
                 f"weights must hold table {name!r} as {list(shape)}, as in {after}"
             )
-    version = parent.manifest.version.next(check_count("step", step, 0, MAX_STEP))
+    version = parent.manifest.version.next(check_count("step", step, 0, MAX_STEPS))
     path = Path(folder, files.delta_name(version)).expanduser()
     if path.exists():
         raise ExistingFileError(

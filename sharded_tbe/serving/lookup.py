@@ -21,12 +21,11 @@ from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.manifest import MANIFEST
 from sharded_tbe.serving.nbit import NBitTables, padded
 from sharded_tbe.serving.reports import LookupStats, Reports
-from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
+from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, MAX_STEPS, Placement
 from sharded_tbe.tables import BoundsCheck, Pooling
 
 MAX_ELEMENTS = 2**31 - 1  # FBGEMM indexes a request and its output in 32 bits.
 MAX_FEATURES = 2**20
-MAX_STATS_INTERVAL = 2**62
 
 
 class Lookup(nn.Module):
@@ -63,7 +62,7 @@ class Lookup(nn.Module):
         check_names("features", self.features, export.features, "feature")
         placements = _choose_placements(placement, export)
         check_choice("bounds_check", bounds_check, BoundsCheck)
-        check_count("stats_interval", stats_interval, 1, MAX_STATS_INTERVAL)
+        check_count("stats_interval", stats_interval, 1, MAX_STEPS)
         if pooling is not None:
             check_choice("pooling", pooling, Pooling)
         check_fraction("cache_fraction", cache_fraction)
