@@ -5,7 +5,6 @@ A case that kills or hangs its ranks fails alone: the rest go on in a new launch
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,11 +14,9 @@ LAUNCH_SECONDS = 900  # a backstop; the ranks have a limit for each case
 
 
 def torchrun(ranks, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, arguments)]
+    # torchrun picks the port as it binds it. One that we chose first could be taken meanwhile.
+    command += ["--standalone", "--local-addr=127.0.0.1", *map(str, arguments)]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     environment["PYTHONHASHSEED"] = "0"  # TorchRec's reshard tags its messages by `hash`
