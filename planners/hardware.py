@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import ByteSize, Field, model_validator
+from pydantic import Field, model_validator
 
 from planners.spec import Spec, validated
+from sharded_tbe._util.documents import Size
 from sharded_tbe._util.launchers import launched_ranks, launched_ranks_per_host
 from sharded_tbe._util.memory import ram_limit
 from sharded_tbe.errors import InvalidValueError
@@ -82,9 +83,9 @@ CPU_COSTS = Costs(
 class Hardware(Spec):
     """Equal ranks on equal hosts. On CPU, `hbm` is RAM and `host` is disk."""
 
-    hbm: ByteSize
+    hbm: Size
     """Device memory that each rank may use."""
-    host: ByteSize
+    host: Size
     """Host memory that the ranks of one host may use together."""
     ranks: int = Field(default=1, ge=1, le=MAX_RANKS)
     ranks_per_host: int | None = Field(default=None, ge=1)

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from sharded_tbe._util.documents import Section
+from sharded_tbe._util.documents import Section, Size
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import Placement, Policy
 
@@ -93,7 +93,7 @@ class Training(Spec):
     cache_policy: Policy = "lfu"
     examples: int | None = Field(default=None, ge=1)
     """Examples that the caches will have seen, over all ranks. Unset: they are fully warm."""
-    dense_bytes: ByteSize = ByteSize(0)
+    dense_bytes: Size = ByteSize(0)
     """HBM on each rank for the dense model, its optimizer and its activations."""
 
 

@@ -1,10 +1,42 @@
 """What jobs' and planners' YAML and JSON files share: how they are parsed and validated."""
 
 import re
-from typing import IO, Any
+from collections.abc import Collection
+from typing import IO, Annotated, Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+)
+
+_INTEGER, _FLOAT, _NULL, _TEXT = (
+    f"tag:yaml.org,2002:{name}" for name in ("int", "float", "null", "str")
+)
+
+
+def _whole_size(value: object) -> object:
+    # pydantic reads a size from the start of the text and ignores the rest, so `80%` is 80 bytes.
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", value):
+        raise ValueError(f"expected a size such as 40GiB or 1.5GB, not {value!r:.80}")
+    return value
+
+
+# A number of bytes, or text such as `40GiB`.
+Size = Annotated[ByteSize, BeforeValidator(_whole_size)]
+
+
+def refuse_truth_as_number(given: object, parsed: object) -> None:
+    """Raise if validation has taken `true` for 1 or `false` for 0, in a list too."""
+    if isinstance(given, list | tuple) and isinstance(parsed, list | tuple):
+        for pair in zip(given, parsed, strict=False):
+            refuse_truth_as_number(*pair)
+    elif isinstance(given, bool) and not isinstance(parsed, bool):
+        raise ValueError(f"expected a number, not {str(given).lower()}")
 
 
 class Section(BaseModel):
@@ -14,28 +46,66 @@ class Section(BaseModel):
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _typed_strictly(cls, given: object, validate: ValidatorFunctionWrapHandler) -> object:
+        parsed = validate(given)
+        refuse_truth_as_number(given, parsed)
+        return parsed
+
+
+def _is_unspoken_null(node: yaml.Node) -> bool:
+    return node.tag == _NULL and node.value.lower() != "null"
+
 
 class _Loader(yaml.SafeLoader):
-    """Reads every key as text, refuses a repeated key, and takes `1e-8` for a number."""
+    """Reads every key as text, refuses a repeated key, and reads numbers as YAML 1.2 does."""
+
+    symbol_keys: Collection[str] = ()
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-                key.tag = "tag:yaml.org,2002:str"
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
+                continue
+            problem = None
+            if key.value in seen:
+                problem = f"the key {key.value!r} appears twice"
+            elif key.value in self.symbol_keys and _is_unspoken_null(value):
+                problem = f"{key.value} has no value: put a symbol such as # or ~ in quotes"
+            if problem:
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+            key.tag = _TEXT
         return node
 
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        # YAML 1.1 takes 1:30 for 90.
+        return _TEXT if tag in (_INTEGER, _FLOAT) and ":" in value else tag
 
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        # YAML 1.1 takes 0512 for octal.
+        is_decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        return int(node.value.replace("_", "")) if is_decimal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor(_INTEGER, _Loader.construct_integer)
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+    _FLOAT, re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
-def parse_yaml(source: str | IO[bytes]) -> Any:
-    """Plain data from YAML text or an open file. Raises `yaml.YAMLError`."""
-    return yaml.load(source, _Loader)
+def parse_yaml(source: str | IO[bytes], symbol_keys: Collection[str] = ()) -> Any:
+    """Plain data from YAML text or an open file. Raises `yaml.YAMLError`.
+
+    The values of `symbol_keys` are often symbols that YAML would swallow, as it does `#`. Such a
+    key is null only if it says `null`.
+    """
+    loader = _Loader(source)
+    loader.symbol_keys = symbol_keys
+    try:
+        return loader.get_single_data()
+    finally:
+        loader.dispose()

@@ -52,7 +52,7 @@ def _locate(path: Path) -> Path:
 
 def _parse(source: str | IO[bytes], what: str) -> Any:
     try:
-        return parse_yaml(source)
+        return parse_yaml(source, symbol_keys={"separator"})
     # PyYAML raises ValueError for a date that does not exist, such as 2024-02-30.
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InvalidValueError(f"{what} is not valid YAML: {error}") from error

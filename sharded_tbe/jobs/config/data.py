@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from sharded_tbe._util.documents import Section
-from sharded_tbe.jobs.config.fields import quoted
+from sharded_tbe.jobs.config.fields import quoted, refuse_url
 
 IdMode = Literal["hash", "verbatim", "modulo"]
 
@@ -83,6 +83,13 @@ class DataConfig(Section):
     """The threads in each rank that turn rows into tensors."""
     synthetic: SyntheticConfig = SyntheticConfig()
     """Settings for `format: synthetic`."""
+
+    @field_validator("path", "eval_path", mode="before")
+    @classmethod
+    def _local(cls, paths: object) -> object:
+        for path in paths if isinstance(paths, list) else [paths]:
+            refuse_url(path)
+        return paths
 
     @field_validator("encoding")
     @classmethod

@@ -28,6 +28,15 @@ def matching(pattern: str, expected: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def refuse_url(value: object) -> object:
+    """`value`, unless it is a URL, which `Path` would take for the local folder s3:/bucket."""
+    if isinstance(value, str) and re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", value):
+        raise ValueError(
+            f"{quoted(value)} is a URL, and only local paths can be used. Mount it, or copy it"
+        )
+    return value
+
+
 def _expanded(path: Path) -> Path:
     if "\0" in str(path):
         raise ValueError("a path cannot hold a null character")
@@ -35,4 +44,4 @@ def _expanded(path: Path) -> Path:
 
 
 # A path in which `~` stands for the home folder.
-UserPath = Annotated[Path, AfterValidator(_expanded)]
+UserPath = Annotated[Path, BeforeValidator(refuse_url), AfterValidator(_expanded)]

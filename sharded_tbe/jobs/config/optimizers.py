@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, TypeAdapter, model_validator
 
 from sharded_tbe import optim
-from sharded_tbe._util.documents import Section
+from sharded_tbe._util.documents import Section, refuse_truth_as_number
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.fields import quoted
 
@@ -47,7 +47,10 @@ class TableOptimizerConfig(Section):
                 raise InvalidValueError(
                     f"{self.name} has no option {quoted(key)}; it has {', '.join(known)}"
                 )
-        return TypeAdapter(kind).validate_python({"lr": self.lr, **self.options})
+        optimizer = TypeAdapter(kind).validate_python({"lr": self.lr, **self.options})
+        for key, given in self.options.items():
+            refuse_truth_as_number(given, getattr(optimizer, key))
+        return optimizer
 
     @model_validator(mode="after")
     def _builds(self) -> Self:

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
-from pydantic import ByteSize, Field
+from pydantic import Field
 
 from planners.hardware import MAX_RANKS, Costs
 from planners.spec import Constraint, Sharding
-from sharded_tbe._util.documents import Section
+from sharded_tbe._util.documents import Section, Size
 from sharded_tbe.jobs.config.fields import UserPath
 
 
@@ -22,11 +22,11 @@ class PlannedTable(Constraint):
 class PlannerConfig(Section):
     """How tables are fitted to memory."""
 
-    hbm: ByteSize | None = None
+    hbm: Size | None = None
     """Device memory for each rank, such as `40GiB`. Unset: 90% of the GPU's, or half the RAM."""
-    host: ByteSize | None = None
+    host: Size | None = None
     """Host memory for tables on each host. Unset: 80% of RAM, or on CPU of the free disk."""
-    dense: ByteSize | None = None
+    dense: Size | None = None
     """The part of `hbm` kept for the dense model. Unset: estimated from the model."""
     ranks: int | None = Field(default=None, ge=1, le=MAX_RANKS)
     """Ranks that `sharded-tbe plan` plans for. Training plans for those that it runs on."""

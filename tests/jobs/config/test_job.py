@@ -75,6 +75,41 @@ def test_names_and_numbers_read_as_they_look(tmp_path):
     assert job.feature_rows == {"no": 1_000_000, "07": 2000}
 
 
+def test_leading_zeros_are_not_octal_and_colons_are_not_base_60(tmp_path):
+    text = "data: {batch_size: 0512, label: 1:30, seed: 0x10}\ntables: {a: {rows: 089}}"
+    job = load_text(tmp_path, text)
+    assert (job.data.batch_size, job.data.label, job.data.seed) == (512, "1:30", 16)
+    assert job.feature_rows == {"a": 89}
+
+
+@pytest.mark.parametrize(
+    ("size", "count"), [("1.5GB", 15 * 10**8), ("2 MiB", 2**21), ("1e9", 10**9)]
+)
+def test_sizes(tmp_path, size, count):
+    text = f"data: {{}}\ntables: {{a: {{rows: 5}}}}\nplanner:\n  host: {size}"
+    assert load_text(tmp_path, text).planner.host == count
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("data: {shuffle_rows: true}", "data.shuffle_rows: expected a number, not true"),
+        ("data: {eval_fraction: no}", "data.eval_fraction: expected a number, not false"),
+        ("data: {}\nmodel: {top: [4, on]}", "model.top: expected a number, not true"),
+        ("data: {}\noptimizer: {tables: {options: {eps: true}}}", "expected a number, not true"),
+        ("data: {}\nplanner: {hbm: 80%}", "planner.hbm: expected a size such as"),
+        ("data: {}\nplanner:\n  dense: 1,500MiB", "planner.dense: expected a size such as"),
+        ("data:\n  features:\n    a:\n      separator: #", "separator has no value"),
+        ("data: {features: {a: {separator: ~}}}", "separator has no value"),
+        ("data: {}\noutput_dir: s3://bucket/run", "output_dir: 's3://bucket/run' is a URL"),
+        ("data: {format: csv, path: [a, 'gs://b/c']}", "data.path: 'gs://b/c' is a URL"),
+    ],
+)
+def test_a_value_that_would_be_misread_is_refused(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        load_text(tmp_path, f"tables: {{a: {{rows: 5}}}}\n{settings}\n")
+
+
 @pytest.mark.parametrize(
     "saved",
     [codecs.BOM_UTF8 + SMALL.encode(), SMALL.replace("\n", "\r\n"), SMALL.encode("utf-16")],
