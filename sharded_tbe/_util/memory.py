@@ -1,32 +1,48 @@
-"""How much RAM this process may use, and how to write a size."""
+"""How much RAM and how many cores this process may use, and how to write a size."""
 
+import math
 import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-# The folder of a cgroup hierarchy and the file of its limit: for version 2, and for version 1.
-_LIMIT_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
-
 
 def ram_limit(root: Path = Path("/")) -> int:
     """Physical memory, or the limit of this process's container or batch job if that is lower."""
-    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *_cgroup_limits(root)])
+    texts = (
+        _read(folder / name)
+        for folder in _cgroups(root, "memory")
+        for name in ("memory.max", "memory.limit_in_bytes")
+    )
+    limits = [int(text) for text in texts if text.isdigit()]
+    return min([os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, *limits])
 
 
-def _cgroup_limits(root: Path) -> Iterator[int]:
-    """The limits of this process's control group, and of every group above it."""
-    membership = root / "proc/self/cgroup"
-    lines = membership.read_text().splitlines() if membership.exists() else []
-    for line in lines:
+def core_limit(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or its container's quota if that is lower."""
+    limits = [len(os.sched_getaffinity(0))]
+    for folder in _cgroups(root, "cpu"):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, in either version."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        for controller in _LIMIT_FILES.keys() & controllers.split(","):
-            hierarchy, name = _LIMIT_FILES[controller]
+        # Version 2 has one hierarchy, which names no controller.
+        if not controllers or controller in controllers.split(","):
+            hierarchy = root / "sys/fs/cgroup" / (controller if controllers else "")
             innermost = Path(group.lstrip("/"))
-            for folder in (innermost, *innermost.parents):
-                file = root / "sys/fs/cgroup" / hierarchy / folder / name
-                if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
-                    yield int(text)
+            yield from (hierarchy / folder for folder in (innermost, *innermost.parents))
+
+
+def _read(file: Path) -> str:
+    return file.read_text().strip() if os.access(file, os.R_OK) else ""
 
 
 def format_bytes(count: float) -> str:

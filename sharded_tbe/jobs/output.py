@@ -13,6 +13,7 @@ from sharded_tbe._util.files import write_file, writing
 from sharded_tbe.errors import ExistingFileError, FileError, MissingFileError
 
 LOCK = ".lock"
+ROW_COUNTS = ".row_counts.json"
 RESULTS = "metrics.json"
 REPORTS = "metrics.jsonl"
 EXPORT_REPORT = "export.json"

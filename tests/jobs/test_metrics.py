@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sharded_tbe.jobs import metrics as metrics_module
 from sharded_tbe.jobs.metrics import ClickMetrics
 
 
@@ -15,8 +16,11 @@ def compute(logits, labels):
     return metrics.compute()
 
 
-@given(st.lists(st.tuples(st.integers(-20, 20), st.integers(0, 1)), max_size=30))
-def test_metrics_match_their_definitions(rows):
+@given(
+    st.lists(st.tuples(st.integers(-20, 20), st.integers(0, 1)), max_size=30), st.integers(1, 40)
+)
+def test_metrics_match_their_definitions(monkeypatch, rows, chunk):
+    monkeypatch.setattr(metrics_module, "CHUNK_ROWS", chunk)
     rows = [*rows, (0, 0), (1, 1)]
     clicked, others = ([logit for logit, label in rows if label == y] for y in (1, 0))
     wins = sum((a > b) + (a == b) / 2 for a in clicked for b in others)

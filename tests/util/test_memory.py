@@ -2,9 +2,16 @@ import os
 
 import pytest
 
-from sharded_tbe._util.memory import format_bytes, ram_limit
+from sharded_tbe._util.memory import core_limit, format_bytes, ram_limit
 
 PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def write_cgroups(root, membership, limits):
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    for name, text in (contents | {"proc/self/cgroup": membership}).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
 
 
 @pytest.mark.parametrize(
@@ -19,11 +26,23 @@ PHYSICAL = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     ],
 )
 def test_the_lowest_limit_above_the_process_counts(tmp_path, membership, limits, expected):
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
-    for name, text in (contents | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
+    write_cgroups(tmp_path, membership, limits)
     assert ram_limit(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits", "expected"),
+    [
+        ("0::/job", {"cpu.max": "250000 100000", "job/cpu.max": "max 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "200", "cpu/cpu.cfs_period_us": "100"}, 2),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 8),
+    ],
+)
+def test_a_quota_limits_the_cores(tmp_path, monkeypatch, membership, limits, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    write_cgroups(tmp_path, membership, limits)
+    assert core_limit(tmp_path) == expected
 
 
 def test_without_control_groups_the_limit_is_physical_memory(tmp_path):

@@ -1,6 +1,7 @@
 """`sharded-tbe export`: a job's checkpoint as quantized tables, with what that costs."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.jobs import output
 from sharded_tbe.jobs.config.changes import changed_settings
 from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.jobs.data.corrections import READING
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.divergence import check_dense_model
 from sharded_tbe.jobs.export.contents import job_manifest
 from sharded_tbe.jobs.export.display import print_report, with_progress
@@ -29,7 +32,7 @@ from sharded_tbe.serving.quantize import row_bytes
 # These settings decide only how the weights were trained, so an export need not repeat them.
 _OF_TRAINING = re.compile(r"seed|(data|embeddings|optimizer|train)\..+|tables\..+\.frozen")
 # The data may be other files, but its values must turn into the same rows and numbers.
-_OF_INPUTS = re.compile(r"data\.(ids|dense_transform|features\..+\.ids)")
+_OF_INPUTS = re.compile(r"data\.(ids|dense_transform|features\..+\.(ids|missing))")
 
 
 def export_command(job: Job) -> None:
@@ -103,6 +106,10 @@ def _checked_version(job: Job, source: Path, reader: checkpoint.Reader) -> Versi
                 f"{source} is of another model: {change}. Give `export` the settings that "
                 "`train` had"
             )
+    reads_data = job.export.eval_rows or job.export.min_uses
+    is_old = record.reading < READING
+    if reads_data and is_old and (warning := JobData(job).reading_warning(source, record.reading)):
+        warnings.warn(warning, stacklevel=1)
     return Version.model_validate_json(record.progress.version)
 
 

@@ -12,7 +12,7 @@ from sharded_tbe._util.ranks import on_first_rank, together
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs import output, signals
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.data import Dataset
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.engines.base import Engine
 from sharded_tbe.jobs.engines.local import LocalEngine
 from sharded_tbe.jobs.models import build_model
@@ -50,11 +50,14 @@ def _run(
 ) -> dict[str, Any] | signal.Signals:
     with contextlib.ExitStack() as stack:
         with together(ranks.group):
-            dataset, model = Dataset(job.data, job.feature_rows), build_model(job)
-            epoch_rows = dataset.rows("train")
+            dataset, model = stack.enter_context(JobData(job)), build_model(job)
+        dataset.count_together(ranks.group)
+        epoch_rows = dataset.rows("train")
         start = on_first_rank(lambda: _claim_output_dir(job, stack), ranks.group)
         with together(ranks.group):
             output.check_shared(job.output_dir)
+            if ranks.is_first:
+                dataset.save_counts()
         plan = plan_job(job, ranks.size, ranks.device, dataset)
         if ranks.is_first:
             print_plan(plan)
@@ -65,7 +68,7 @@ def _run(
             initialize(job, trainer.engine.shards())
         checkpoint_bytes = saving.checkpoint_bytes(trainer)
 
-        # Nothing in output_dir has changed so far. From here on, a signal waits for a checkpoint.
+        # No result in output_dir has changed so far. From here on, a signal waits for a save.
         stop_requests.defer()
         reporter, step = Reporter(), start.progress.step
         with together(ranks.group):
@@ -74,6 +77,8 @@ def _run(
                 reporter = FirstRankReporter(job, step, epoch_rows * job.train.epochs)
                 stack.callback(reporter.close)
                 if warning := saving.small_disk_warning(job, checkpoint_bytes, step, epoch_rows):
+                    reporter.warn(warning)
+                if start.path and (warning := dataset.reading_warning(start.path, start.reading)):
                     reporter.warn(warning)
         if start.path:
             reporter.say(f"Resuming from step {step:,} in {job.output_dir}")

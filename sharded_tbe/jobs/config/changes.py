@@ -15,7 +15,7 @@ SHAPING: dict[str, Any] = {
     "optimizer": True,
     "train": {"accumulate"},
 }
-NOT_SHAPING = {"data.workers", "data.eval_path"}
+NOT_SHAPING = {"data.workers", "data.processes", "data.eval_path"}
 
 
 class ChangedSetting(NamedTuple):

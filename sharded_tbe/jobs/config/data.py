@@ -1,18 +1,21 @@
 """The `data:` section of a job's YAML file."""
 
 import codecs
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sharded_tbe._util.documents import Section
+from sharded_tbe.features.recipe import IdMode
 from sharded_tbe.jobs.config.fields import quoted, refuse_url
-
-IdMode = Literal["hash", "verbatim", "modulo"]
 
 MAX_BATCH_SIZE = 2**30
 CRITEO_DENSE = [f"I{i}" for i in range(1, 14)]
 CRITEO_COLUMNS = ["label", *CRITEO_DENSE, *(f"C{i}" for i in range(1, 27))]
+MISSING_WORDS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
+
+# Text that YAML may have taken for a whole number, as it does -1.
+Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) is int else word)]
 
 
 class FeatureConfig(Section):
@@ -26,6 +29,8 @@ class FeatureConfig(Section):
     """Splits a text value into a list of ids. Parquet list columns need none."""
     max_length: int | None = Field(default=None, ge=1)
     """Keeps only this many ids from the end of each list."""
+    missing: list[Word] | None = None
+    """Overrides `data.missing` for this feature: `[0]` drops the padding of its lists."""
     ids_per_bag: int = Field(default=1, ge=1, le=10_000)
     """Synthetic data: the number of ids in each row."""
     skew: float | None = Field(default=None, ge=0, le=10)
@@ -68,8 +73,12 @@ class DataConfig(Section):
     hashes the text as it is. `modulo`, the default for `.npy` files, is id % rows."""
     features: dict[str, FeatureConfig] = {}
     """Settings for single sparse features, by name."""
-    missing: list[str] = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
-    """What stands for a missing value in a text file, besides an empty field."""
+    missing: list[Word] = MISSING_WORDS
+    """What stands for a missing value, besides an empty one. The default words apply only to text;
+    any other list applies to every format, and to the ids in a list."""
+    quotes: bool | None = None
+    """Whether `"` encloses values in text files. When left out it does, but a quote that would
+    join lines that look like rows is refused."""
     encoding: str = "utf-8"
     """The encoding of text files."""
     decimal: Literal[".", ","] | None = None
@@ -80,7 +89,13 @@ class DataConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Seeds the shuffle and synthetic data."""
     workers: int = Field(default=2, ge=1, le=256)
-    """The threads in each rank that turn rows into tensors."""
+    """The threads in each rank that turn rows into tensors when it has no processes."""
+    processes: int | None = Field(default=None, ge=0, le=256)
+    """The processes in each rank that turn rows into tensors. By default nearly one for each of
+    the rank's cores, and none for data under 16 MiB."""
+    interleave: int = Field(default=1, ge=1, le=256)
+    """Deals whole row groups and files to this many lanes, and takes rows from them in turn. Ranks
+    then share the decoding of Parquet and compressed text. It must be a multiple of the ranks."""
     synthetic: SyntheticConfig = SyntheticConfig()
     """Settings for `format: synthetic`."""
 

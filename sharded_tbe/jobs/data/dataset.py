@@ -1,59 +1,80 @@
 """A job's data: its training and held-out rows, as batches for any rank."""
 
 import math
-from collections.abc import Generator, Iterator, Mapping
-from functools import partial
-from typing import Literal
+import warnings
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from operator import attrgetter
+from typing import Literal, NamedTuple, Self
 
 import torch
 
 from sharded_tbe._util.checks import check_choice, check_count
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.data import DataConfig
-from sharded_tbe.jobs.data import stream
+from sharded_tbe.jobs.data import order, stream
 from sharded_tbe.jobs.data.batch import Batch
-from sharded_tbe.jobs.data.files import Files, find_files
-from sharded_tbe.jobs.data.rows import Chunk, Rows, Source
-from sharded_tbe.jobs.data.synthetic import Synthetic
+from sharded_tbe.jobs.data.files import Files
+from sharded_tbe.jobs.data.formats.base import fold
+from sharded_tbe.jobs.data.order import Share
+from sharded_tbe.jobs.data.parallel.ahead import read_ahead
+from sharded_tbe.jobs.data.paths import data_bytes, find_files
+from sharded_tbe.jobs.data.pool import workers_for
+from sharded_tbe.jobs.data.rows import NO_END, Chunks, Source
+from sharded_tbe.jobs.data.shuffle import Shuffle, shuffled
+from sharded_tbe.jobs.data.synthetic import Synthetic, SyntheticFeature
+from sharded_tbe.jobs.data.tasks import BatchShape
 from sharded_tbe.tables import MAX_ROWS
 
 Split = Literal["train", "eval"]
+
+# For each worker, this much may be decoded ahead, by up to this many files or row groups in all.
+DECODED_BYTES_PER_WORKER = 2**24
+MAX_DECODERS = 4
+
+
+class _Part(NamedTuple):
+    """The rows of a source that make a split."""
+
+    source: Source
+    rows: range
 
 
 class Dataset:
     """The rows that `config` describes.
 
     `features` maps each sparse feature's name to the rows of its table, in the order that
-    batches have. Construction finds the files and checks their columns.
+    batches have. Construction finds the files and checks their columns. Each pass starts and ends
+    its own worker processes, unless the dataset is used in a `with` block, which keeps them.
     """
 
     def __init__(self, config: DataConfig, features: Mapping[str, int]) -> None:
-        if not features:
-            raise InvalidValueError("the data needs at least one sparse feature")
-        for name, rows in features.items():
-            check_count(f"the rows of the table of feature {name!r}", rows, 1, MAX_ROWS)
-        for name in config.features:
-            if name not in features:
-                raise InvalidValueError(
-                    f"data.features.{name}: no table has this feature; "
-                    f"they have {', '.join(features)}"
-                )
+        _check_features(config, features)
         self.config = config
         self.features = dict(features)
         self._source: Source
-        self._held_out: Source | None = None
+        self._held_out: Files | None = None
         if config.format == "synthetic":
-            self._source = Synthetic(config, features)
+            synthetic = self._source = _synthetic(config, features)
+            self._workers = workers_for(config, synthetic.rows * synthetic.row_bytes)
             return
-        paths = find_files("data.path", config.path, config.format)
+        paths, held_out = find_files("data.path", config.path, config.format), []
         if config.eval_path:
             held_out = find_files("data.eval_path", config.eval_path, config.format)
-            self._held_out = Files(held_out, config, features)
             taken = {path.resolve() for path in held_out}
             paths = [path for path in paths if path.resolve() not in taken]
             if not paths:
                 raise InvalidValueError("data.eval_path holds out every file of data.path")
-        self._source = Files(paths, config, features)
+        self._workers = workers_for(config, data_bytes([*paths, *held_out]))
+        self._held_out = Files(held_out, config, features, self._workers) if held_out else None
+        self._source = Files(paths, config, features, self._workers)
+
+    def __enter__(self) -> Self:
+        self._workers.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.__exit__()
 
     def rows(self, split: Split) -> int:
         """The number of rows in a split. Text files are read once to count them."""
@@ -79,7 +100,7 @@ class Dataset:
         epoch: int = 0,
         pin_for: torch.device | None = None,
     ) -> Generator[Batch, None, None]:
-        """One pass over a split from row `start`, read ahead on other threads.
+        """One pass over a split from row `start`, read ahead by the workers.
 
         `batch_size` counts the rows of all ranks together. A global batch has the same rows on
         any number of ranks, and every rank gets the same number of batches; the last may be
@@ -90,32 +111,106 @@ class Dataset:
         batch_size = self.config.batch_size if batch_size is None else batch_size
         check_count("the batch size", batch_size, 1, 2**30)
         check_count("rank", rank, 0, world_size - 1)
-        share = stream.Share(check_count("start", start, 0, 2**62), batch_size, rank, world_size)
-        window = self.config.shuffle_rows if split == "train" else 0
-        first = start - start % window if window else start
-        chunks = self._chunks(split, first)
-        groups = stream.windows(chunks, window) if window else ([chunk] for chunk in chunks)
-        seed = [self.config.seed, epoch] if window else None
-        loaded = stream.own_rows(groups, first, share, seed, self.config.workers)
-        blank = partial(Rows.blank, dense=self.config.num_dense, features=len(self.features))
-        batches = stream.batches(loaded, share, blank)
+        check_count("start", start, 0, NO_END)
+        lanes = self.config.interleave
+        if lanes > 1 and lanes % world_size:
+            raise InvalidValueError(
+                f"data.interleave is {lanes}, which {world_size} ranks cannot share equally"
+            )
+        part = self._part(split)
+        share = Share(start, len(part.rows), batch_size, rank, world_size, lanes)
+        window = -(-self.config.shuffle_rows // lanes) if split == "train" else 0
+        shuffle = Shuffle(window, (self.config.seed, epoch)) if window else None
+        gpu = None
         if pin_for is not None and pin_for.type == "cuda":
-            index = torch.cuda.current_device() if pin_for.index is None else pin_for.index
-            batches = _pinned(batches, index)
-        return stream.run_ahead(batches)
+            gpu = torch.cuda.current_device() if pin_for.index is None else pin_for.index
+        return self._pass(part, share, shuffle, gpu)
 
-    def _chunks(self, split: Split, start: int) -> Iterator[Chunk]:
-        if self._held_out:
-            return (self._source if split == "train" else self._held_out).chunks(start)
-        if split == "eval":
-            return self._source.chunks(self.rows("train") + start)
-        if not self.config.eval_fraction:
-            return self._source.chunks(start)
-        return stream.head(self._source.chunks(start), self.rows("train") - start)
+    def _part(self, split: Split) -> _Part:
+        """This counts rows only if the split's end must be known from the start."""
+        if split == "eval" and not self._held_out:
+            first = self.rows("train")
+            return _Part(self._source, range(first, first + self.rows("eval")))
+        source = self._held_out if split == "eval" and self._held_out else self._source
+        is_whole = self._held_out is not None or not self.config.eval_fraction
+        is_open = is_whole and self.config.interleave == 1
+        return _Part(source, range(NO_END if is_open else self.rows(split)))
+
+    def _pass(
+        self, part: _Part, share: Share, shuffle: Shuffle | None, gpu: int | None
+    ) -> Generator[Batch, None, None]:
+        def produce() -> Generator[list[Batch], None, None]:
+            shape = BatchShape(self.config.num_dense, len(self.features), share.min_rows)
+            with self._workers, ExitStack() as stack:
+                lanes = [
+                    stack.enter_context(closing(lane)) for lane in self._lanes(part, share, shuffle)
+                ]
+                yield from stream.batches(lanes, share, shape, self._workers, gpu)
+
+        is_empty = True
+        # The caller's thread only takes finished batches from this one.
+        with closing(read_ahead([produce()], threads=1, budget=1, size=lambda _: 1)) as groups:
+            for group in groups:
+                is_empty = False
+                while group:
+                    yield group.pop(0)
+        if is_empty:
+            part.source.count()  # This raises if the files have no rows.
+
+    def _lanes(self, part: _Part, share: Share, shuffle: Shuffle | None) -> list[Chunks]:
+        """The chunks of each of a rank's lanes, from the start of its pass."""
+        dealt = [[part.rows]]
+        if share.lanes > 1:
+            dealt = order.deal(part.source.sections(), part.rows, share.lanes)
+        workers = max(self._workers.count // len(share.own_lanes), 1)
+        lanes = []
+        for lane in share.own_lanes:
+            start = share.rows_before(share.start, lane)
+            first = start - start % shuffle.window if shuffle else start
+            chunks = _decoded(part.source, order.without_first(dealt[lane], first), workers)
+            if shuffle:
+                seed = shuffle.seed if share.lanes == 1 else (*shuffle.seed, lane)
+                windows = shuffled(
+                    chunks, start, Shuffle(shuffle.window, seed), share, self._workers
+                )
+                chunks = read_ahead([windows], threads=1, budget=1, size=lambda _: 1)
+            lanes.append(chunks)
+        return lanes
 
 
-def _pinned(batches: Iterator[Batch], device: int) -> Generator[Batch, None, None]:
-    # A new thread starts on device 0, where pinning would give every rank a context.
-    torch.cuda.set_device(device)
-    for batch in batches:
-        yield batch.pin_memory()
+def _decoded(source: Source, stretches: list[range], workers: int) -> Chunks:
+    """Stretches of a source, with their files and row groups decoded ahead."""
+    return read_ahead(
+        (stream for stretch in stretches for stream in source.streams(stretch)),
+        threads=min(workers, MAX_DECODERS),
+        budget=workers * DECODED_BYTES_PER_WORKER,
+        size=attrgetter("nbytes"),
+    )
+
+
+def _check_features(config: DataConfig, features: Mapping[str, int]) -> None:
+    if not features:
+        raise InvalidValueError("the data needs at least one sparse feature")
+    for name, rows in features.items():
+        check_count(f"the rows of the table of feature {name!r}", rows, 1, MAX_ROWS)
+    for name in config.features:
+        if name not in features:
+            raise InvalidValueError(
+                f"data.features.{name}: no table has this feature; they have {', '.join(features)}"
+            )
+    inputs = [*config.dense_columns, *(config.feature(name).column or name for name in features)]
+    if config.format != "synthetic" and fold(config.label) in map(fold, inputs):
+        warnings.warn(
+            f"data.label: the column {config.label!r} is also a feature, so the model is given "
+            "the answer that it is to predict",
+            stacklevel=3,
+        )
+
+
+def _synthetic(config: DataConfig, features: Mapping[str, int]) -> Synthetic:
+    laws = []
+    for name, rows in features.items():
+        feature = config.feature(name)
+        skew = config.synthetic.skew if feature.skew is None else feature.skew
+        laws.append(SyntheticFeature(rows, feature.ids_per_bag, skew))
+    return Synthetic(config.synthetic.rows, config.synthetic.dense, tuple(laws), config.seed)

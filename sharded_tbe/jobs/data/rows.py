@@ -1,57 +1,15 @@
 """Rows as numpy arrays, and the interface of whatever supplies them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from sharded_tbe.features.bags import Bags
 
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(lengths.size + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-class Bags(NamedTuple):
-    """One feature's ids. Row i has `ids[offsets[i] : offsets[i + 1]]`."""
-
-    ids: np.ndarray  # int64
-    offsets: np.ndarray  # int64 [rows + 1]
-
-    @staticmethod
-    def even(ids: np.ndarray, length: int = 1) -> "Bags":
-        return Bags(ids, _steps(len(ids) // length, length))
-
-    @staticmethod
-    def join(parts: Sequence["Bags"]) -> "Bags":
-        """A copy of `parts`, one after another, with offsets from 0."""
-        ids = [part.ids[part.offsets[0] : part.offsets[-1]] for part in parts]
-        offsets = np.empty(sum(len(part.offsets) - 1 for part in parts) + 1, np.int64)
-        row = total = 0
-        for part, used in zip(parts, ids, strict=True):
-            np.add(part.offsets, total - part.offsets[0], out=offsets[row:][: len(part.offsets)])
-            row, total = row + len(part.offsets) - 1, total + len(used)
-        return Bags(np.concatenate(ids), offsets)
-
-    def take(self, which: np.ndarray) -> "Bags":
-        return self._spans(self.offsets[which], self.offsets[which + 1])
-
-    def last(self, count: int) -> "Bags":
-        """At most `count` ids from the end of each bag."""
-        ends = self.offsets[1:]
-        return self._spans(np.maximum(self.offsets[:-1], ends - count), ends)
-
-    def _spans(self, starts: np.ndarray, ends: np.ndarray) -> "Bags":
-        offsets = offsets_of(ends - starts)
-        places = np.repeat(starts - offsets[:-1], ends - starts) + np.arange(offsets[-1])
-        return Bags(self.ids[places], offsets)
-
-
-@lru_cache(maxsize=16)
-def _steps(count: int, length: int) -> np.ndarray:
-    return np.arange(count + 1) * length
+# The end of a range of rows that goes on to the end of the data, whose size may not be known yet.
+NO_END = 2**62
 
 
 @dataclass(frozen=True)
@@ -64,17 +22,8 @@ class Rows:
 
     @staticmethod
     def blank(rows: int, dense: int, features: int) -> "Rows":
-        empty = Bags(np.zeros(0, np.int64), _steps(rows, 0))
-        zeros = np.zeros(rows, np.float32), np.zeros((rows, dense), np.float32)
-        return Rows(*zeros, [empty] * features)
-
-    @staticmethod
-    def join(parts: Sequence["Rows"]) -> "Rows":
-        return Rows(
-            np.concatenate([part.labels for part in parts]),
-            np.concatenate([part.dense for part in parts]),
-            [Bags.join(bags) for bags in zip(*(part.sparse for part in parts), strict=True)],
-        )
+        labels, values = np.zeros(rows, np.float32), np.zeros((rows, dense), np.float32)
+        return Rows(labels, values, [Bags.empty(rows)] * features)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -83,27 +32,77 @@ class Rows:
         sparse = [Bags(ids, offsets[start : stop + 1]) for ids, offsets in self.sparse]
         return Rows(self.labels[start:stop], self.dense[start:stop], sparse)
 
-    def take(self, which: np.ndarray) -> "Rows":
-        sparse = [bags.take(which) for bags in self.sparse]
-        return Rows(self.labels[which], self.dense[which], sparse)
+
+class Loader(Protocol):
+    """Turns selections from neighbouring chunks into rows. It is sent to a worker process."""
+
+    def load(self, selections: Sequence[Any]) -> Rows: ...
+
+    def describe(self, selection: Any) -> str:
+        """Where a person finds the start of a selection."""
 
 
 class Chunk(NamedTuple):
     """Neighbouring rows that are not converted yet, so that a rank pays only for its own.
 
-    `load` takes ascending numbers from `span`, at least one, and may run on any thread.
+    `select` takes ascending numbers from `span`, at least one, and returns what `loader` needs to
+    make those rows. It runs on any thread, and must do little that holds Python's lock.
     """
 
     span: range
-    load: Callable[[np.ndarray], Rows]
+    select: Callable[[np.ndarray], Any]
+    loader: Loader
+    row_bytes: int  # About what a row takes before it is converted.
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.span) * self.row_bytes
 
     def cut(self, start: int, stop: int | None) -> "Chunk":
-        return Chunk(self.span[start:stop], self.load)
+        return Chunk(self.span[start:stop], self.select, self.loader, self.row_bytes)
+
+
+Chunks = Generator[Chunk, None, None]
 
 
 class Source(Protocol):
+    """Rows in a fixed order."""
+
     def count(self) -> int:
         """The number of rows."""
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
-        """The rows from number `start` on."""
+    def sections(self) -> list[int]:
+        """The rows in each stretch that is best decoded from its start, such as a row group."""
+
+    def streams(self, rows: range) -> Iterator[Chunks]:
+        """These rows, as consecutive streams that different threads may run at the same time."""
+
+
+class Cursor:
+    """Hands out the rows of consecutive chunks, any number at a time."""
+
+    def __init__(self, chunks: Iterable[Chunk]) -> None:
+        self._chunks = iter(chunks)
+        self._rest: Chunk | None = None
+
+    def take(self, count: int) -> list[Chunk]:
+        """The next `count` rows, or as many as are left."""
+        taken = []
+        while count:
+            chunk = next(self._chunks, None) if self._rest is None else self._rest
+            if chunk is None:
+                break
+            self._rest = chunk.cut(count, None) if len(chunk.span) > count else None
+            if chunk.span:
+                taken.append(chunk.cut(0, count))
+                count -= len(taken[-1].span)
+        return taken
+
+
+def rows_in(chunks: Iterable[Chunk]) -> int:
+    return sum(len(chunk.span) for chunk in chunks)
+
+
+def overlap(rows: range, first: int, size: int) -> range:
+    """Those of `rows` that are among the `size` rows from `first`, counted from there."""
+    return range(size)[max(rows.start - first, 0) : max(rows.stop - first, 0)]

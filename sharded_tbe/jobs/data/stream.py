@@ -1,179 +1,110 @@
-"""Chunks to batches: shuffle, keep this rank's rows, and run ahead of the consumer."""
+"""Chunks to batches: group a rank's rows into tasks, and turn the tasks' results into tensors."""
 
-import atexit
-import queue
-import threading
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
 
 import numpy as np
 import torch
 
+from sharded_tbe.jobs.data import tasks
 from sharded_tbe.jobs.data.batch import Batch
-from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows, offsets_of
+from sharded_tbe.jobs.data.order import Cut, Share
+from sharded_tbe.jobs.data.parallel.workers import Workers
+from sharded_tbe.jobs.data.rows import Chunk, Cursor
+from sharded_tbe.jobs.data.tasks import BatchArrays, BatchShape, BatchTask, Picks, Stretch
 
-T = TypeVar("T")
-
-BATCHES_AHEAD = 4
+_DTYPES = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64}
 
 
-@dataclass(frozen=True)
-class Share:
-    """A rank's rows: the same stretch of every global batch, counted from row `start`."""
+class _Plan:
+    """The batches of one task, as they are gathered."""
 
-    start: int
-    batch_size: int
-    rank: int
-    world_size: int
+    def __init__(self, shape: BatchShape) -> None:
+        self.cuts: list[Cut] = []
+        self._shape = shape
+        self._picks: list[Picks] = []
+        self._batches: list[list[Stretch]] = []
+        # For each of the rank's lanes, the index of the picks that its last rows went to.
+        self._latest: dict[int, int] = {}
+
+    def add(self, lanes: list[list[Chunk]], cut: Cut) -> None:
+        stretches: list[Stretch] = []
+        for lane, chunks in enumerate(lanes):
+            for chunk in chunks:
+                index = self._picks_for(lane, chunk)
+                picks = self._picks[index]
+                continues = stretches and stretches[-1].conversion == index
+                start = stretches.pop().start if continues else picks.rows
+                picks.add(chunk, chunk.span)
+                stretches.append(Stretch(index, start, picks.rows))
+        self._batches.append(stretches)
+        self.cuts.append(cut)
 
     @property
-    def span(self) -> range:
-        low, high = (r * self.batch_size // self.world_size for r in (self.rank, self.rank + 1))
-        return range(low, high)
+    def is_full(self) -> bool:
+        return (
+            len(self.cuts) >= tasks.TASK_BATCHES
+            or sum(picks.nbytes for picks in self._picks) >= tasks.TASK_BYTES
+            or sum(picks.rows for picks in self._picks) * self._shape.features >= tasks.TASK_BAGS
+        )
 
-    def holds(self, positions: np.ndarray) -> np.ndarray:
-        place = (positions - self.start) % self.batch_size
-        return (positions >= self.start) & (place >= self.span.start) & (place < self.span.stop)
+    def task(self) -> BatchTask:
+        return BatchTask([picks.conversion() for picks in self._picks], self._batches, self._shape)
 
-
-def head(chunks: Iterable[Chunk], rows: int) -> Iterator[Chunk]:
-    """The first `rows` rows."""
-    for chunk in chunks:
-        yield chunk.cut(0, max(rows, 0))
-        rows -= len(chunk.span)
-        if rows <= 0:
-            return
-
-
-def windows(chunks: Iterable[Chunk], size: int) -> Iterator[list[Chunk]]:
-    """Groups of `size` rows, but for the last."""
-    window: list[Chunk] = []
-    room = size
-    for chunk in chunks:
-        while chunk.span:
-            window.append(chunk.cut(0, room))
-            chunk, room = chunk.cut(room, None), room - len(window[-1].span)
-            if not room:
-                yield window
-                window, room = [], size
-    if window:
-        yield window
-
-
-def load(window: list[Chunk], wanted: np.ndarray, shuffled: bool) -> list[Rows]:
-    """The rows at the places `wanted` in a window, in that order."""
-    ascending = np.sort(wanted) if shuffled else wanted
-    firsts = offsets_of(np.array([len(chunk.span) for chunk in window]))
-    groups = np.split(ascending, np.searchsorted(ascending, firsts[1:-1]))
-    parts = [
-        chunk.load(group + (chunk.span.start - first))
-        for chunk, first, group in zip(window, firsts, groups, strict=False)
-        if len(group)
-    ]
-    if shuffled and parts:
-        return [Rows.join(parts).take(np.searchsorted(ascending, wanted))]
-    return parts
-
-
-def own_rows(
-    groups: Iterable[list[Chunk]], first: int, share: Share, seed: list[int] | None, workers: int
-) -> Iterator[tuple[int, list[Rows]]]:
-    """For each window from row `first` on: the position of its end, and this rank's rows in it.
-
-    With a `seed`, a window's order depends on that and on its position alone.
-    """
-    pending: deque[tuple[int, Future[list[Rows]]]] = deque()
-    with ThreadPoolExecutor(workers, "sharded-tbe-convert") as pool:
-        for window in groups:
-            size = sum(len(chunk.span) for chunk in window)
-            wanted = np.flatnonzero(share.holds(np.arange(first, first + size)))
-            if seed:
-                wanted = np.random.default_rng([*seed, first]).permutation(size)[wanted]
-            first += size
-            pending.append((first, pool.submit(load, window, wanted, bool(seed))))
-            while pending and (len(pending) > workers or pending[0][1].done()):
-                end, future = pending.popleft()
-                yield end, future.result()
-        for end, future in pending:
-            yield end, future.result()
+    def _picks_for(self, lane: int, chunk: Chunk) -> int:
+        if lane not in self._latest or self._picks[self._latest[lane]].loader is not chunk.loader:
+            self._latest[lane] = len(self._picks)
+            self._picks.append(Picks(chunk.loader))
+        return self._latest[lane]
 
 
 def batches(
-    loaded: Iterable[tuple[int, list[Rows]]], share: Share, blank: Callable[[int], Rows]
-) -> Generator[Batch, None, None]:
-    """Cut a rank's rows into its share of each global batch."""
-    held: deque[Rows] = deque()
-
-    def cut(start: int, stop: int) -> Batch:
-        rows = wanted = len(range(stop - start)[share.span.start : share.span.stop])
-        parts = []
-        while wanted:
-            part = held.popleft()
-            if len(part) > wanted:
-                held.appendleft(part.slice(wanted, len(part)))
-            parts.append(part.slice(0, wanted))
-            wanted -= len(parts[-1])
-        if share.world_size > 1:
-            parts.append(blank(-(-share.batch_size // share.world_size) - rows))
-        features = zip(*(part.sparse for part in parts), strict=True)
-        ids, offsets = Bags.join([bags for feature in features for bags in feature])
-        lengths = np.empty(len(offsets) - 1, np.int32)
-        np.subtract(offsets[1:], offsets[:-1], out=lengths)
-        return Batch(
-            dense=torch.from_numpy(np.concatenate([part.dense for part in parts])),
-            labels=torch.from_numpy(np.concatenate([part.labels for part in parts])),
-            indices=torch.from_numpy(ids),
-            offsets=torch.from_numpy(offsets),
-            lengths=torch.from_numpy(lengths),
-            rows=rows,
-            global_rows=stop - start,
-            position=stop,
-        )
-
-    position = end = share.start
-    for end, parts in loaded:
-        held.extend(parts)
-        while end - position >= share.batch_size:
-            yield cut(position, position + share.batch_size)
-            position += share.batch_size
-    if end > position:
-        yield cut(position, end)
+    lanes: Iterable[Iterable[Chunk]],
+    share: Share,
+    shape: BatchShape,
+    workers: Workers,
+    pin_for: int | None,
+) -> Generator[list[Batch], None, None]:
+    """A rank's batches, a task's at a time. They are pinned for GPU `pin_for`, if there is one."""
+    plans = _plans([Cursor(lane) for lane in lanes], share, shape)
+    with closing(workers.map(partial(_run, workers, pin_for), plans)) as results:
+        yield from results
 
 
-def run_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
-    """Run `items` on a thread of its own, which ends when the result is closed or dropped."""
-    ready: queue.Queue[T | Exception] = queue.Queue(BATCHES_AHEAD)
-    stop = threading.Event()
+def to_batch(arrays: BatchArrays, cut: Cut, pin_for: int | None = None) -> Batch:
+    if pin_for is not None:
+        # A new thread starts on device 0, where pinning would give every rank a context.
+        torch.cuda.set_device(pin_for)
+    pin = pin_for is not None
+    dense, labels, indices, offsets, lengths = (_to_tensor(array, pin) for array in arrays)
+    return Batch(dense, labels, indices, offsets, lengths, cut.rows, cut.global_rows, cut.position)
 
-    def produce() -> None:
-        try:
-            with closing(items):
-                for item in items:
-                    ready.put(item)
-                    if stop.is_set():
-                        return
-            ready.put(StopIteration())
-        except Exception as error:
-            ready.put(error)
 
-    def finish() -> None:
-        stop.set()
-        while not ready.empty():
-            ready.get()
-        thread.join()
+def _plans(cursors: list[Cursor], share: Share, shape: BatchShape) -> Iterator[_Plan]:
+    plan, position = _Plan(shape), share.start
+    while True:
+        lanes, cut = share.take(cursors, position)
+        if not cut.global_rows:
+            break
+        plan.add(lanes, cut)
+        position = cut.position
+        if plan.is_full:
+            yield plan
+            plan = _Plan(shape)
+    if plan.cuts:
+        yield plan
 
-    thread = threading.Thread(target=produce, name="sharded-tbe-read", daemon=True)
-    thread.start()
-    atexit.register(finish)  # Python aborts if it exits while a daemon thread is in C++ code.
-    try:
-        while not isinstance(item := ready.get(), Exception):
-            yield item
-        if not isinstance(item, StopIteration):
-            raise item
-    finally:
-        atexit.unregister(finish)
-        finish()
+
+def _run(workers: Workers, pin_for: int | None, plan: _Plan) -> list[Batch]:
+    results = workers.call(plan.task(), borrow=True)
+    return [to_batch(arrays, cut, pin_for) for arrays, cut in zip(results, plan.cuts, strict=True)]
+
+
+def _to_tensor(array: np.ndarray, pin: bool) -> torch.Tensor:
+    if array.flags.owndata and not pin:
+        return torch.from_numpy(array)
+    tensor = torch.empty(array.shape, dtype=_DTYPES[array.dtype.name], device="cpu", pin_memory=pin)
+    # torch's own copy would start a team of threads for each thread that calls it.
+    np.copyto(tensor.numpy(), array)
+    return tensor

@@ -1,15 +1,18 @@
 """Generated clicks. Every value is a hash of its row's number, so any row can be made alone."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from sharded_tbe.jobs.config.data import DataConfig
-from sharded_tbe.jobs.data.hashing import GOLDEN, mix, remainder
-from sharded_tbe.jobs.data.rows import Bags, Chunk, Rows
+from sharded_tbe.features.bags import Bags
+from sharded_tbe.features.hashing import GOLDEN, mix, remainder
+from sharded_tbe.jobs.data.rows import Chunk, Chunks, Rows, overlap
 
 CHUNK_VALUES = 2**19
+VALUE_BYTES = 8
 # The planted logit: its mean, and the standard deviations of its two parts.
 BIAS, SPARSE_SIGNAL, DENSE_SIGNAL = -1.5, 2.0, 1.0
 
@@ -43,37 +46,59 @@ def falling(count: int, norm: float) -> np.ndarray:
     return weights * norm / (np.linalg.norm(weights) or 1)
 
 
-class Synthetic:
-    """Each id and each dense feature adds a fixed amount to the logit of a click."""
+class SyntheticFeature(NamedTuple):
+    """The law of one feature's ids."""
 
-    def __init__(self, config: DataConfig, features: Mapping[str, int]) -> None:
-        self._config = config.synthetic
-        self._features = [(rows, config.feature(name)) for name, rows in features.items()]
-        self._keys = np.random.SeedSequence(config.seed).generate_state(
-            2 * len(features) + 2, np.uint64
-        )
+    rows: int
+    ids_per_bag: int
+    skew: float
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Each id and each dense feature adds a fixed amount to the logit of a click.
+
+    It is a source of rows, and their loader. A selection is the rows' numbers.
+    """
+
+    rows: int
+    dense: int
+    features: tuple[SyntheticFeature, ...]
+    seed: int
+
+    @property
+    def row_bytes(self) -> int:
+        return VALUE_BYTES * (self.dense + sum(feature.ids_per_bag for feature in self.features))
 
     def count(self) -> int:
-        return self._config.rows
+        return self.rows
 
-    def chunks(self, start: int) -> Iterator[Chunk]:
-        values = self._config.dense + sum(feature.ids_per_bag for _, feature in self._features)
-        size = max(CHUNK_VALUES // values, 256)
-        for first in range(start, self.count(), size):
-            yield Chunk(range(first, min(first + size, self.count())), self._load)
+    def sections(self) -> list[int]:
+        return [self.rows]
 
-    def _load(self, numbers: np.ndarray) -> Rows:
-        keys, width = iter(self._keys), self._config.dense
+    def streams(self, rows: range) -> Iterator[Chunks]:
+        yield self._chunks(overlap(rows, 0, self.rows))
+
+    def load(self, selections: Sequence[np.ndarray]) -> Rows:
+        numbers, width = np.concatenate(selections), self.dense
+        seeds = np.random.SeedSequence(self.seed)
+        keys = iter(seeds.generate_state(2 * len(self.features) + 2, np.uint64))
         dense = centred(next(keys), numbers[:, None] * width + np.arange(width))
         logits = BIAS + (dense * falling(width, DENSE_SIGNAL)).sum(axis=1)
-        weights = falling(len(self._features), SPARSE_SIGNAL)
+        weights = falling(len(self.features), SPARSE_SIGNAL)
         sparse = []
-        for (rows, feature), weight in zip(self._features, weights, strict=True):
-            length = feature.ids_per_bag
-            skew = self._config.skew if feature.skew is None else feature.skew
+        for (rows, length, skew), weight in zip(self.features, weights, strict=True):
             quantiles = uniform(next(keys), numbers[:, None] * length + np.arange(length))
             bags = zipf(quantiles, rows, skew)
             logits += weight / math.sqrt(length) * centred(next(keys), bags).sum(axis=1)
             sparse.append(Bags.even(bags.ravel(), length))
         labels = uniform(next(keys), numbers) < 1 / (1 + np.exp(-logits))
         return Rows(labels.astype(np.float32), dense.astype(np.float32), sparse)
+
+    def describe(self, selection: np.ndarray) -> str:
+        return f"synthetic data, row {selection[0] + 1}"
+
+    def _chunks(self, rows: range) -> Chunks:
+        size = max(CHUNK_VALUES * VALUE_BYTES // self.row_bytes, 256)
+        for first in range(0, len(rows), size):
+            yield Chunk(rows[first : first + size], np.asarray, self, self.row_bytes)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.data import Dataset
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.export.contents import used_rows
 from sharded_tbe.jobs.export.display import with_progress
 from sharded_tbe.serving.files import Snapshot
@@ -40,7 +40,7 @@ def _rows_in_export(job: Job, path: Path) -> dict[str, Tensor]:
 def _rows_used_often(job: Job, min_uses: int) -> dict[str, Tensor]:
     # A count stops at `min_uses`, so that it fits in a byte.
     uses = {name: torch.zeros(table.rows, dtype=torch.uint8) for name, table in job.tables.items()}
-    batches = Dataset(job.data, job.feature_rows).batches("train")
+    batches = JobData(job).batches("train")
     for batch in with_progress(batches, "Counting uses"):
         for name, used in used_rows(job, batch):
             ids, counts = used.unique(return_counts=True)

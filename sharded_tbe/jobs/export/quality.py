@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.data import Batch, Dataset
+from sharded_tbe.jobs.data import Batch
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.export.contents import used_rows
 from sharded_tbe.jobs.metrics import ClickMetrics, Metrics
 from sharded_tbe.jobs.models.forward import DenseForward
@@ -80,7 +81,7 @@ def _read_batches(job: Job) -> list[Batch]:
     if not job.export.eval_rows:
         return []
     taken, rows = [], 0
-    with contextlib.closing(Dataset(job.data, job.feature_rows).batches("eval")) as batches:
+    with contextlib.closing(JobData(job).batches("eval")) as batches:
         for batch in batches:
             taken.append(batch)
             rows += batch.rows

@@ -14,6 +14,7 @@ from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.config.planner import PlannedTable
 from sharded_tbe.jobs.data import Batch, Dataset
 from sharded_tbe.jobs.data.batch import ids_by_feature
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.models import build_model
 from sharded_tbe.jobs.models.forward import DenseForward
 from sharded_tbe.jobs.planning.pins import table_constraints
@@ -55,7 +56,7 @@ def job_profile(job: Job, dataset: Dataset | None = None) -> Profile | None:
         return Profile.load(config.profile)
     if not config.sample_batches:
         return None
-    dataset = dataset or Dataset(job.data, job.feature_rows)
+    dataset = dataset or JobData(job)
     table_rows = {name: table.rows for name, table in job.tables.items()}
     with contextlib.closing(dataset.batches("train")) as batches:
         sample = itertools.islice(batches, config.sample_batches)

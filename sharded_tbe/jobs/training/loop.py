@@ -7,12 +7,11 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-import torch
-
 from sharded_tbe._util.ranks import on_first_rank, together
 from sharded_tbe.jobs import output
-from sharded_tbe.jobs.data import Batch, Dataset
+from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.data.dataset import Split
+from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.export.deltas import DeltaWriter
 from sharded_tbe.jobs.metrics import Metrics
 from sharded_tbe.jobs.signals import StopRequests
@@ -20,6 +19,7 @@ from sharded_tbe.jobs.training import resume, saving
 from sharded_tbe.jobs.training.reporting import Reporter
 from sharded_tbe.jobs.training.resume import Progress
 from sharded_tbe.jobs.training.statistics import TrainingStatistics
+from sharded_tbe.jobs.training.stopping import Stopping
 from sharded_tbe.jobs.training.trainer import Trainer
 
 
@@ -32,7 +32,7 @@ class TrainLoop:
     def __init__(
         self,
         trainer: Trainer,
-        dataset: Dataset,
+        dataset: JobData,
         reporter: Reporter,
         progress: Progress,
         stop_requests: StopRequests,
@@ -41,7 +41,7 @@ class TrainLoop:
         self._dataset = dataset
         self._reporter = reporter
         self._progress = progress
-        self._stop_requests = stop_requests
+        self._stopping = Stopping(self._ranks, stop_requests)
         self._deltas = DeltaWriter(
             self._job, self._ranks, trainer.engine.shards(), trainer.model, progress.version
         )
@@ -57,8 +57,10 @@ class TrainLoop:
         with contextlib.closing(self._steps()) as steps:
             for step in steps:
                 self._after_step(step)
-                if cause := self._stop_signal():
+                if cause := self._stopping.poll():
                     return self._stop(cause)
+        if cause := self._stopping.check():
+            return self._stop(cause)
         self._deltas.end_version(self._progress.step)
         if self._job.checkpoint.at_end:
             self._save()
@@ -68,7 +70,7 @@ class TrainLoop:
                 "the job's length, choose another output_dir, or set checkpoint.resume=false."
             )
         self._evaluate()
-        if cause := self._stop_signal():
+        if cause := self._stopping.check():
             return self._stop(cause)
         return self._write_results()
 
@@ -120,29 +122,30 @@ class TrainLoop:
             pin_for=ranks.device,
         )
         with contextlib.closing(batches):
-            while True:
-                # A bad line also stops the ranks that did not read it.
-                with together(ranks.group):
-                    batch = next(batches, None)
-                if batch is None:
-                    return
-                yield batch
+            try:
+                while True:
+                    asked_at = time.perf_counter()
+                    if (batch := next(batches, None)) is None:
+                        return
+                    self._statistics.data_seconds += time.perf_counter() - asked_at
+                    start = batch.position
+                    yield batch
+            except Exception as error:
+                self._stopping.fail(error)
+        yield from self._dataset.blank_batches(split, start, ranks.size)
 
     def _after_step(self, step: int) -> None:
         job = self._job
-        if _is_due(step, job.export.delta_every):
-            self._deltas.end_version(step)
-        if _is_due(step, job.train.log_every):
-            self._report()
-        if _is_due(step, job.train.eval_every):
-            self._evaluate()
-        if _is_due(step, job.checkpoint.every):
-            self._save()
-
-    def _stop_signal(self) -> signal.Signals | None:
-        """A signal that any rank has received."""
-        number = int(self._ranks.maximum(torch.tensor(int(self._stop_requests.first or 0))))
-        return signal.Signals(number) if number else None
+        chores = [
+            (job.export.delta_every, lambda: self._deltas.end_version(step)),
+            (job.train.log_every, self._report),
+            (job.train.eval_every, self._evaluate),
+            (job.checkpoint.every, self._save),
+        ]
+        for interval, chore in chores:
+            if interval is not None and step % interval == 0:
+                self._stopping.check()
+                chore()
 
     def _stop(self, cause: signal.Signals) -> signal.Signals:
         self._save()
@@ -173,9 +176,9 @@ class TrainLoop:
         self._report()
         with contextlib.closing(self._batches("eval")) as batches:
             # A signal leaves little time for the checkpoint, so it cuts the evaluation short.
-            until_signal = itertools.takewhile(lambda _: not self._stop_signal(), batches)
+            until_signal = itertools.takewhile(lambda _: not self._stopping.poll(), batches)
             metrics = self._trainer.evaluate(until_signal)
-        if not self._stop_signal():
+        if not self._stopping.check():
             self._evaluated_step, self._metrics = step, metrics
             with together(self._ranks.group):
                 self._reporter.record("eval", step, metrics)
@@ -210,7 +213,3 @@ class TrainLoop:
         on_first_rank(lambda: output.write_json(path, results), self._ranks.group)
         self._reporter.say(f"Wrote {path}")
         return results
-
-
-def _is_due(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0

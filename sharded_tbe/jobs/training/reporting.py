@@ -20,6 +20,7 @@ LABELS = {
     "loss": "loss {:.4f}",
     "rows_per_second": "{:,.0f} rows/s",
     "cache_hit_rate": "cache hits {:.1%}",
+    "data_wait": "waiting for data {:.0%}",
     "auc": "AUC {:.4f}",
     "logloss": "log loss {:.4f}",
     "normalized_entropy": "NE {:.4f}",

@@ -11,6 +11,7 @@ from sharded_tbe._util.ranks import on_first_rank
 from sharded_tbe.errors import InvalidValueError, UserError
 from sharded_tbe.jobs.config.changes import changed_settings, shaping_settings
 from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.jobs.data.corrections import READING
 from sharded_tbe.jobs.training import retention, saving
 from sharded_tbe.jobs.training.trainer import Trainer
 
@@ -34,6 +35,7 @@ class JobRecord(NamedTuple):
 
     progress: Progress
     settings: dict[str, Any]
+    reading: int  # The version of the rules by which its data was read.
 
 
 class StartingPoint(NamedTuple):
@@ -41,13 +43,14 @@ class StartingPoint(NamedTuple):
 
     path: Path | None
     progress: Progress
+    reading: int = READING
 
 
 def save(trainer: Trainer, progress: Progress) -> None:
     """Write a checkpoint, and then delete those that it replaces."""
     job, group = trainer.job, trainer.ranks.group
     path = retention.checkpoint_path(job, progress.step)
-    extra = {**dataclasses.asdict(progress), "settings": shaping_settings(job)}
+    extra = {**dataclasses.asdict(progress), "settings": shaping_settings(job), "reading": READING}
     checkpoint.save(path, _whole(trainer), trainer.optimizer, extra=extra, process_group=group)
     on_first_rank(lambda: retention.delete_old(job), group)
 
@@ -65,7 +68,8 @@ def read_record(path: Path, reader: checkpoint.Reader) -> JobRecord:
     extra = reader.extra
     if not isinstance(extra, dict) or not {*names, "settings"} <= extra.keys():
         raise InvalidValueError(f"{path} was not written by `sharded-tbe train`")
-    return JobRecord(Progress(**{name: extra[name] for name in names}), extra["settings"])
+    progress = Progress(**{name: extra[name] for name in names})
+    return JobRecord(progress, extra["settings"], extra.get("reading", 1))
 
 
 def find_starting_point(job: Job) -> StartingPoint:
@@ -77,7 +81,7 @@ def find_starting_point(job: Job) -> StartingPoint:
     if path is None:
         return StartingPoint(None, Progress())
     try:
-        progress, settings = read_record(path, checkpoint.Reader(path))
+        progress, settings, reading = read_record(path, checkpoint.Reader(path))
     except (UserError, OSError, ValueError) as error:
         raise _cannot_resume(job, path, error) from error
     changes = changed_settings(settings, job)
@@ -89,7 +93,7 @@ def find_starting_point(job: Job) -> StartingPoint:
         )
     if any(change.key == "data.path" for change in changes):  # New files are read from the start.
         progress.epoch = progress.position = 0
-    return StartingPoint(path, progress)
+    return StartingPoint(path, progress, reading)
 
 
 def _cannot_resume(job: Job, path: Path, cause: Exception) -> InvalidValueError:

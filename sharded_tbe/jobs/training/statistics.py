@@ -18,6 +18,7 @@ class TrainingStatistics:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.rows = 0  # This counts the rows of all ranks.
+        self.data_seconds = 0.0  # The time for which the loop has waited for its reader.
         self._loss = torch.zeros((), dtype=torch.float64, device=trainer.ranks.device)
         self._counters_before = self._cache_counters()
         self._started = time.perf_counter()
@@ -34,9 +35,11 @@ class TrainingStatistics:
         loss = sum(ranks.gather(float(self._loss))) / self.rows
         if not math.isfinite(loss):
             raise diverged(f"the loss is {loss} by step {step:,}")
+        seconds = time.perf_counter() - self._started
         values = {
             "loss": loss,
-            "rows_per_second": self.rows / (time.perf_counter() - self._started),
+            "rows_per_second": self.rows / seconds,
+            "data_wait": max(ranks.gather(self.data_seconds / seconds)),
             "lr_factor": self._trainer.job.optimizer.schedule.factor(step),
         }
         counters: Counter[str] = Counter()

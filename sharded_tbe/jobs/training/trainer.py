@@ -98,7 +98,7 @@ class Trainer:
         self.model.eval()
         for batch in self.prefetched(itertools.islice(batches, self.job.train.eval_batches)):
             logits = self._logits(self.model, batch)
-            metrics.update(logits, batch.on_host.labels[: len(logits)])
+            metrics.update(logits, batch.on_device.labels[: len(logits)])
         self.model.train()
         return metrics.compute(self.ranks)
 

@@ -136,6 +136,7 @@ def test_reports(tmp_path, capsys):
         2 * 577 * 5, abs=2 * 64 * 5
     )
     assert all(0 < line["cache_hit_rate"] < 1 < line["rows_per_second"] for line in training)
+    assert all(0 < line["data_wait"] < 1 for line in training)
     board = EventAccumulator(str(job.output_dir / "tensorboard")).Reload()
     for key, lines in (("train/loss", training), ("eval/auc", evaluations)):
         expected = [(line["step"], pytest.approx(line[key.split("/")[1]])) for line in lines]

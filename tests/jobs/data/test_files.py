@@ -58,6 +58,13 @@ def test_bad_paths_and_settings(tmp_path):
         open_data(tmp_path, ["id"], format="parquet")
 
 
+def test_a_label_that_is_a_feature_draws_a_warning(days):
+    with pytest.warns(UserWarning, match="the column 'label' is also a feature"):
+        open_data(days, ["id"], dense=["Label"])
+    with pytest.warns(UserWarning, match="the column 'label' is also a feature"):
+        open_data(days, ["id"], features={"id": {"column": "label"}})
+
+
 def test_two_features_read_one_column(tmp_path):
     (tmp_path / "a.csv").write_text("label,id\n1,12\n")
     features = {"again": {"column": "id", "ids": "modulo"}}

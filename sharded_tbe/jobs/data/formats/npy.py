@@ -6,21 +6,66 @@ the last if it is there.
 
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.jobs.config.data import DataConfig
-from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place
+from sharded_tbe.jobs.data.formats import base
+from sharded_tbe.jobs.data.formats.base import FileLoader, is_consecutive
+from sharded_tbe.jobs.data.rows import Chunk, Chunks, overlap
 
+SUFFIXES = (".npy", ".npz")
 PARTS = ("_labels.npy", "_dense.npy", "_sparse.npy", "_sparse_multi_hot.npz")
 
-# Each block maps its arrays anew, so that the pages that were read leave the process.
-Mapper = Callable[[], np.ndarray]
+
+class StoredArray(NamedTuple):
+    """Where a two-dimensional array lies in a file."""
+
+    path: Path
+    dtype: np.dtype
+    offset: int
+    shape: tuple[int, int]
+    order: Literal["C", "F"]
+
+    def mapped(self) -> np.ndarray:
+        """A new mapping. Once it is dropped, the pages that were read leave the process."""
+        return np.asarray(
+            np.memmap(self.path, self.dtype, "r", self.offset, self.shape, self.order)
+        )
+
+
+class Column(NamedTuple):
+    """A column of an array, or with `place` None each of the array's rows as a list."""
+
+    array: StoredArray
+    place: int | None
+
+
+class MappedRows(NamedTuple):
+    """A selection that the worker reads from the files itself."""
+
+    columns: dict[str, Column]
+    numbers: np.ndarray
+
+    def read(self) -> pa.RecordBatch:
+        numbers = self.numbers
+        which = slice(numbers[0], numbers[-1] + 1) if is_consecutive(numbers) else numbers
+        arrays = {column.array for column in self.columns.values()}
+        rows = {array: array.mapped()[which] for array in arrays}
+        values = [
+            pa.FixedSizeListArray.from_arrays(rows[array].ravel(), array.shape[1])
+            if place is None
+            else pa.array(rows[array][:, place])
+            for array, place in self.columns.values()
+        ]
+        return pa.record_batch(values, names=list(self.columns))
+
+    def place(self, index: int) -> str:
+        return f"row {self.numbers[index] + 1}"
 
 
 def stem(path: Path) -> str:
@@ -31,51 +76,55 @@ def stem(path: Path) -> str:
     raise InvalidValueError(f"{path}: the name must end in one of {', '.join(PARTS)}")
 
 
+def parts_of(path: Path) -> list[Path]:
+    """All files that may share a NAME with this one."""
+    return [path.with_name(stem(path) + part) for part in PARTS]
+
+
 class NpyFile:
     """Its columns are named label, I1, I2, ... and C1, C2, ..."""
 
-    def __init__(self, path: Path, columns: list[str], config: DataConfig) -> None:
-        self.path = path.with_name(f"{stem(path)}_*")
-        labels, dense, sparse, lists = (path.with_name(stem(path) + part) for part in PARTS)
-        ids = _members(lists) if lists.exists() else [_mapper(sparse)]
-        self._arrays = [_mapper(labels), _mapper(dense), *ids]
-        shapes = [array().shape for array in self._arrays]
-        self._rows = shapes[0][0]
-        if shapes[0][1] != 1 or any(rows != self._rows for rows, _ in shapes):
+    def __init__(self, path: Path, loader: FileLoader) -> None:
+        self.loader = loader
+        paths = parts_of(path)
+        has_lists = paths[3].exists()
+        ids = _members(paths[3]) if has_lists else [_find_array(paths[2])]
+        labels, dense = _find_array(paths[0]), _find_array(paths[1])
+        arrays = [labels, dense, *ids]
+        self._rows = labels.shape[0]
+        if labels.shape[1] != 1 or any(array.shape[0] != self._rows for array in arrays):
             raise InvalidValueError(
-                f"{self.path}: labels, dense values and ids must have equal numbers of rows, "
-                f"and one label in each, but their shapes are {shapes}"
+                f"{loader.path}: labels, dense values and ids must have equal numbers of rows, "
+                f"and one label in each, but their shapes are {[array.shape for array in arrays]}"
             )
-        # A column's array, and its place in it: None for a list of all of them.
-        places: dict[str, tuple[int, int | None]] = {"label": (0, 0)}
-        places |= {f"I{i + 1}": (1, i) for i in range(shapes[1][1])}
-        if lists.exists():
-            places |= {f"C{i + 1}": (2 + i, None) for i in range(len(ids))}
+        columns = {"label": Column(labels, 0)}
+        columns |= {f"I{i + 1}": Column(dense, i) for i in range(dense.shape[1])}
+        if has_lists:
+            columns |= {f"C{i + 1}": Column(array, None) for i, array in enumerate(ids)}
         else:
-            places |= {f"C{i + 1}": (2, i) for i in range(shapes[2][1])}
-        names = list(places)
-        self._places = [places[names[i]] for i in find_columns(columns, names, self.path)]
+            columns |= {f"C{i + 1}": Column(ids[0], i) for i in range(ids[0].shape[1])}
+        names = list(columns)
+        places = loader.find_columns(names, loader.path)
+        self._columns = {name: columns[names[place]] for name, place in places.items()}
+        self._row_bytes = sum(array.shape[1] * array.dtype.itemsize for array in arrays)
 
-    def count(self) -> int:
-        return self._rows
+    def sections(self) -> list[int]:
+        return [self._rows]
 
-    def blocks(self, start: int) -> Iterator[Block]:
-        for first in range(start, self._rows, BLOCK_ROWS):
-            size = min(BLOCK_ROWS, self._rows - first)
-            yield Block(first, size, partial(self._take, first), partial(row_place, first))
+    def streams(self, rows: range) -> Iterator[Chunks]:
+        yield self._chunks(overlap(rows, 0, self._rows))
 
-    def _take(self, first: int, which: np.ndarray) -> list[pa.Array]:
-        parts = {part: self._arrays[part]()[first + which] for part in dict(self._places)}
-        return [
-            pa.FixedSizeListArray.from_arrays(parts[part].ravel(), parts[part].shape[1])
-            if column is None
-            else pa.array(parts[part][:, column])
-            for part, column in self._places
-        ]
+    def _chunks(self, rows: range) -> Chunks:
+        for first in range(0, len(rows), base.BLOCK_ROWS):
+            span = rows[first : first + base.BLOCK_ROWS]
+            yield Chunk(span, self._select, self.loader, self._row_bytes)
+
+    def _select(self, numbers: np.ndarray) -> MappedRows:
+        return MappedRows(self._columns, numbers)
 
 
-def _mapper(path: Path, offset: int = 0) -> Mapper:
-    """For the .npy data that starts at `offset` in a file."""
+def _find_array(path: Path, offset: int = 0) -> StoredArray:
+    """The .npy data that starts at `offset` in a file."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
@@ -84,17 +133,16 @@ def _mapper(path: Path, offset: int = 0) -> Mapper:
             offset = file.tell()
         if dtype.kind not in "biuf" or not dtype.isnative or len(shape) not in (1, 2):
             raise InvalidValueError(f"it must be rows of numbers, but is {dtype} of shape {shape}")
-        mapper = partial(
-            np.memmap, path, dtype, "r", offset, (*shape, 1)[:2], "F" if fortran else "C"
-        )
-        mapper()  # fails if the file is cut short
+        rows, width = (*shape, 1)[:2]
+        array = StoredArray(path, dtype, offset, (rows, width), "F" if fortran else "C")
+        array.mapped()  # This fails if the file is cut short.
     except ValueError as error:
         raise InvalidValueError(f"{path} cannot be read as an array: {error}") from None
-    return mapper
+    return array
 
 
-def _members(path: Path) -> list[Mapper]:
-    """For the arrays "0", "1", ... of an archive."""
+def _members(path: Path) -> list[StoredArray]:
+    """The arrays "0", "1", ... of an archive."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = [archive.getinfo(f"{i}.npy") for i in range(len(archive.namelist()))]
@@ -102,7 +150,7 @@ def _members(path: Path) -> list[Mapper]:
         raise InvalidValueError(
             f"{path} cannot be read as arrays named 0, 1, ...: {error}"
         ) from None
-    mappers = []
+    arrays = []
     with path.open("rb") as file:
         for member in members:
             if member.compress_type != zipfile.ZIP_STORED:
@@ -112,5 +160,5 @@ def _members(path: Path) -> list[Mapper]:
             # A member's header ends with the sizes of two fields that come before its data.
             file.seek(member.header_offset + 26)
             sizes = struct.unpack("<HH", file.read(4))
-            mappers.append(_mapper(path, file.tell() + sum(sizes)))
-    return mappers
+            arrays.append(_find_array(path, file.tell() + sum(sizes)))
+    return arrays

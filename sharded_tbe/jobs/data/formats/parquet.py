@@ -1,52 +1,114 @@
-"""Parquet files."""
+"""Parquet files.
+
+A row group can be decoded only from its start, so Arrow's own threads decode it in the job's
+process, and workers receive its columns.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.jobs.config.data import DataConfig
-from sharded_tbe.jobs.data.formats.base import BLOCK_ROWS, Block, find_columns, row_place, take
+from sharded_tbe.jobs.data.formats import base
+from sharded_tbe.jobs.data.formats.base import FileLoader, is_consecutive
+from sharded_tbe.jobs.data.rows import Chunk, Chunks, overlap
+
+MAGIC = b"PAR1"
+# A stream reads the file's footer again, so small row groups share one.
+MIN_STREAM_ROWS = 2**17
+# Wide rows come in smaller blocks, of about this size in the file.
+BLOCK_BYTES = 2**23
+
+
+def is_parquet(path: Path) -> bool:
+    """Whether a file claims to be Parquet, by its name or, as Hive's do, by its first bytes."""
+    if path.suffix.lower() == ".parquet":
+        return True
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+class DecodedRows(NamedTuple):
+    """A selection whose columns have been decoded already."""
+
+    batch: pa.RecordBatch
+    numbers: np.ndarray  # The rows' numbers in the file.
+
+    def read(self) -> pa.RecordBatch:
+        return self.batch
+
+    def place(self, index: int) -> str:
+        return f"row {self.numbers[index] + 1}"
+
+
+class _Group(NamedTuple):
+    """A row group."""
+
+    number: int
+    first: int
+    rows: int
+    nbytes: int
 
 
 class ParquetFile:
-    """A Parquet file, read a batch of rows at a time."""
+    """A Parquet file, read a block of rows at a time."""
 
-    def __init__(self, path: Path, columns: list[str], config: DataConfig) -> None:
-        self.path = path
+    def __init__(self, loader: FileLoader) -> None:
+        self.loader = loader
         self._dictionaries: list[str] = []
+        self._groups: list[_Group] = []
         with self._open() as file:
-            names = file.schema_arrow.names
-            groups = range(file.num_row_groups)
-            self._sizes: list[int] = [file.metadata.row_group(i).num_rows for i in groups]
+            names, first = file.schema_arrow.names, 0
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                self._groups.append(_Group(number, first, group.num_rows, group.total_byte_size))
+                first += group.num_rows
             self._dictionaries = _repetitive_columns(file.metadata)
-        self._columns = [names[i] for i in find_columns(columns, names, path)]
+        places = loader.find_columns(names, loader.path)
+        self._names = {column: names[place] for column, place in places.items()}
 
-    def count(self) -> int:
-        return sum(self._sizes)
+    def sections(self) -> list[int]:
+        return [group.rows for group in self._groups]
 
-    def blocks(self, start: int) -> Iterator[Block]:
-        first, distinct = 0, list(dict.fromkeys(self._columns))
+    def streams(self, rows: range) -> Iterator[Chunks]:
+        groups: list[_Group] = []
+        for group in self._groups:
+            if overlap(rows, group.first, group.rows):
+                groups.append(group)
+                if group.first + group.rows - groups[0].first >= MIN_STREAM_ROWS:
+                    yield self._chunks(groups, rows)
+                    groups = []
+        if groups:
+            yield self._chunks(groups, rows)
+
+    def _chunks(self, groups: list[_Group], rows: range) -> Chunks:
+        names = list(self._names.values())
         with self._open() as file:
-            for group, size in enumerate(self._sizes):
-                if first + size <= start:
-                    first += size
-                    continue
-                for batch in file.iter_batches(BLOCK_ROWS, [group], distinct):
-                    rows = partial(take, batch.select(self._columns))
-                    yield Block(first, len(batch), rows, partial(row_place, first))
+            for group in groups:
+                size = min(base.BLOCK_ROWS, BLOCK_BYTES * group.rows // max(group.nbytes, 1) + 1)
+                first = group.first
+                for batch in file.iter_batches(size, [group.number], list(dict.fromkeys(names))):
+                    if first >= rows.stop:
+                        return
+                    if span := overlap(rows, first, len(batch)):
+                        batch = batch.select(names).rename_columns(list(self._names))
+                        row_bytes = batch.get_total_buffer_size() // len(batch)
+                        yield Chunk(span, partial(_select, batch, first), self.loader, row_bytes)
                     first += len(batch)
 
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
+        path = self.loader.path
         try:
             # With these buffers a row group of any size streams.
             with pq.ParquetFile(
-                self.path,
+                path,
                 buffer_size=2**18,
                 pre_buffer=False,
                 read_dictionary=self._dictionaries,
@@ -54,7 +116,12 @@ class ParquetFile:
             ) as file:
                 yield file
         except (pa.ArrowException, OSError) as error:
-            raise InvalidValueError(f"{self.path} cannot be read as Parquet: {error}") from None
+            raise InvalidValueError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _select(batch: pa.RecordBatch, first: int, which: np.ndarray) -> DecodedRows:
+    rows = batch.slice(which[0], len(which)) if is_consecutive(which) else batch.take(which)
+    return DecodedRows(rows, first + which)
 
 
 def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:

@@ -3,11 +3,13 @@ import csv
 import gzip
 import lzma
 
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.jobs.data.formats import text
+from sharded_tbe.jobs.data.formats.text import counting
+from sharded_tbe.jobs.data.formats.text import file as text
 from tests.jobs.data.support import CRITEO, open_data, read, row_of, rows_of
 
 CLEAN = "label,price,user,city\n1,2.5,3,Oslo\n0,,17,\n1,-4,3,Århus\n"
@@ -21,7 +23,7 @@ CRITEO_ROW = "\t".join(["1", *map(str, range(13)), *(f"{i:08x}" for i in range(2
 
 @pytest.fixture(params=[1, 20, 2**20], ids="block{}".format)
 def read_csv(request, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_CHARS", request.param)
+    monkeypatch.setattr(text, "BLOCK_BYTES", request.param)
 
     def read_content(content, name="a.csv", **settings):
         path = tmp_path / name
@@ -60,6 +62,9 @@ def test_files_as_people_save_them(read_csv, name):
 def test_compression_encodings_and_decimal_commas(read_csv):
     for suffix, module in ("gz", gzip), ("bz2", bz2), ("xz", lzma):
         assert read_csv(module.compress(CLEAN.encode()), f"a.csv.{suffix}") == EXPECTED
+    assert read_csv(pa.compress(CLEAN.encode(), "zstd", asbytes=True), "a.csv.zst") == EXPECTED
+    halves = (gzip.compress(half.encode()) for half in (CLEAN[:30], CLEAN[30:]))
+    assert read_csv(b"".join(halves), "a.csv.gz") == EXPECTED
     for encoding in "utf-16", "cp1252":
         assert read_csv(CLEAN.encode(encoding), encoding=encoding) == EXPECTED
     assert read_csv(SAVED["semicolons"].replace(".", ","), decimal=",") == EXPECTED
@@ -89,6 +94,9 @@ def test_points_that_may_separate_thousands_need_a_setting(read_csv):
         ("1,2,1\xa0024,x", ", column 'user': .* spreadsheet"),
         ('1,2,"1,024",x', ", column 'user': .* spreadsheet"),
         ('1,2,3,"x', ": a quote is not closed"),
+        ('1,2,3,"x" y', ": a value has text outside its quotes"),
+        ('1,2,3, "x"', ": a value has text outside its quotes"),
+        ('1,2,3,"x\n0,2,3,y"', ": a quote here would make one row of 2 lines"),
         ("1,2,3,\udcc5", ": this is not utf-8 text. Set data.encoding"),
     ],
 )
@@ -114,7 +122,7 @@ def test_a_bad_file_is_named(read_csv, content, message):
 
 
 def test_a_truncated_archive_is_named(read_csv):
-    with pytest.raises(ValueError, match=r"a\.csv\.gz cannot be read: Compressed file ended"):
+    with pytest.raises(ValueError, match=r"a\.csv\.gz cannot be read: Truncated compressed stream"):
         read_csv(gzip.compress(CLEAN.encode())[:-9], "a.csv.gz")
 
 
@@ -127,11 +135,64 @@ def test_a_truncated_archive_is_named(read_csv):
 def test_whatever_the_csv_module_writes_is_read_from_any_row(
     tmp_path, monkeypatch, values, block, encoding, start
 ):
-    monkeypatch.setattr(text, "BLOCK_CHARS", block)
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
     with gzip.open(tmp_path / "a.gz", "wt", newline="", encoding=encoding) as file:
         csv.writer(file).writerows([("id", "label"), *((value, 1) for value in values)])
     dataset = open_data(tmp_path / "a.gz", ["id"], ids="verbatim", encoding=encoding)
     assert rows_of(dataset, start=start) == [(1, [], [[row_of(x)]]) for x in values[start:]]
+
+
+def test_stray_quotes_are_text_or_enclose_a_value_as_the_setting_says(read_csv):
+    content = 'label,price,user,city\n1,2,3,"harry\n0,2,3,a\n1,2,3,27"\n'
+    cities = [row[2][1] for row in read_csv(content, quotes=False)]
+    assert cities == [[row_of('"harry')], [row_of("a")], [row_of('27"')]]
+    assert [row[2][1] for row in read_csv(content, quotes=True)] == [
+        [row_of("harry\n0,2,3,a\n1,2,3,27")]
+    ]
+
+
+def test_quotes_in_an_unused_column_need_not_be_well_formed(read_csv):
+    assert read_csv(CLEAN.replace("\n", ',"best" 27" screen\n')) == EXPECTED
+
+
+def test_a_partition_column_of_text_files(tmp_path):
+    (tmp_path / "label=1/day=3").mkdir(parents=True)
+    (tmp_path / "label=1/day=3/part-0.csv").write_text("id\n7\n\n8\n")
+    assert read(tmp_path, ["id", "day"], ids="modulo") == [(1, [], [[n], [3]]) for n in (7, 8)]
+
+
+@given(
+    values=st.lists(st.sampled_from(["a", "b,c", "d\ne", '"', "\r\n<"]), min_size=1, max_size=20),
+    block=st.integers(1, 30),
+    ranks=st.integers(1, 4),
+    ending=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n"]),
+)
+def test_ranks_count_and_read_a_file_in_shares(tmp_path, monkeypatch, values, block, ranks, ending):
+    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        rows = [(value, i, 1) for i, value in enumerate(values)]
+        writer = csv.writer(file, lineterminator=ending, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([("note", "id", "label"), *rows])
+    dataset = open_data(tmp_path, ["id"], ids="modulo")
+    files = dataset._source.text_files
+    with dataset:
+        shares = [counting.count_share(files, 1, rank, ranks) for rank in range(ranks)]
+    counting.join_shares(files, shares)
+    assert files[0].extents is not None or any("\n" in value for value in values)
+    for rank in range(ranks):
+        found = rows_of(dataset, "train", ranks, rank=rank, world_size=ranks)
+        assert [row[2] for row in found] == [[[i]] for i in range(rank, len(values), ranks)]
+
+
+@pytest.mark.parametrize("content", ["1,1\n", "1,1\n1,2,3,4\n", "1,1\n1,2\n\n\n\n\n", ""])
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_file_that_changes_after_its_count_is_named(tmp_path, content, ranks):
+    (tmp_path / "a.csv").write_text("label,id\n1,1\n1,2\n1,3\n")
+    dataset = open_data(tmp_path, ["id"])
+    assert dataset.rows("train") == 3
+    (tmp_path / "a.csv").write_text(f"label,id\n{content}")
+    with pytest.raises(ValueError, match=r"a\.csv, from line 2: the file has changed"):
+        rows_of(dataset, "train", 3, rank=ranks - 1, world_size=ranks)
 
 
 def test_criteo_needs_no_header_but_may_have_one(tmp_path):

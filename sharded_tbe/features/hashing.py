@@ -28,8 +28,13 @@ def hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.
     def absorb(state: np.ndarray, at: np.ndarray, left: np.ndarray) -> np.ndarray:
         return mix(state ^ (words[at] & _MASKS.take(left, mode="clip")))
 
-    hashes = absorb(lengths.astype(np.uint64) * GOLDEN, starts, lengths)
-    done, longer = 8, np.flatnonzero(lengths > 8)
+    hashes, done = lengths.astype(np.uint64) * GOLDEN, 0
+    # The words that every string has need no selection of strings.
+    common = max(int(lengths.min()), 1) if len(lengths) else 0
+    while done < common:
+        hashes = absorb(hashes, starts + done, lengths - done)
+        done += 8
+    longer = np.flatnonzero(lengths > done)
     while len(longer):
         hashes[longer] = absorb(hashes[longer], starts[longer] + done, lengths[longer] - done)
         done += 8

@@ -1,0 +1,57 @@
+"""Lists of ids that were written as text, such as `7|8` or `['a', 'b']`."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sharded_tbe.features.arrays import reading_items, refuse, to_numpy
+from sharded_tbe.features.text import Text
+
+_ITEM = r"""(-?[\d.]+|'[^']*'|"[^"]*"|None|nan|null)"""
+_PRINTED_LIST = rf"^\[\s*({_ITEM}([,\s]+{_ITEM})*)?\s*\]$"
+# What is left of a printed list that was split wrongly, or that does not hold its ids as they are.
+_BROKEN_ITEM = "|".join(
+    [
+        r"^-?[\d.]+(,|\s+-?[\d.]+(\s|$))",  # Numbers with another separator between them.
+        r"""['"](,|\s)+['"]|^'[^']*(',)?$|^"[^"]*(",)?$""",  # The same for text, or a cut quote.
+        r"^\.\.\.$",  # numpy leaves out the middle of a long array.
+        r"^np\.\w+\(",  # numpy's scalars print with their type.
+    ]
+)
+
+
+def refuse_printed_lists(text: Text) -> None:
+    """Raise if a value that should be one id is a list as Python prints it."""
+    if text.may_start_with("["):
+        refuse(
+            text.array,
+            pc.match_substring_regex(text.array, _PRINTED_LIST),
+            "looks like a list. Give the feature a `separator`, or `ids: verbatim` if it is one id",
+        )
+
+
+def split(text: Text, separator: str) -> pa.ListArray:
+    """Each value's items, without the brackets and quotes that pandas writes."""
+    lists = pc.split_pattern(pc.utf8_trim(text.array, "[] "), separator)
+    if text.may_start_with("[({"):
+        _refuse_misread(text.array, lists, separator)
+    items = lists.values
+    if text.has_any("'\" "):
+        items = pc.utf8_trim(items, "'\" ")
+    return pa.ListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
+
+
+def _refuse_misread(values: pa.Array, lists: pa.ListArray, separator: str) -> None:
+    in_other_brackets = pc.and_(
+        pc.match_substring_regex(values, r"^(\([^()]*\)|\{[^{}]*\})$"),
+        pc.greater(pc.list_value_length(lists), 1),
+    )
+    refuse(values, in_other_brackets, "is a list in other brackets than [ and ]. Remove them")
+    items = pc.utf8_trim_whitespace(lists.values)
+    is_printed = pc.starts_with(values, "[").take(pc.list_parent_indices(lists))
+    with reading_items(to_numpy(lists.offsets)):
+        refuse(
+            items,
+            pc.and_(is_printed, pc.match_substring_regex(items, _BROKEN_ITEM)),
+            f"is not one id of a list that is split at {separator!r}. numpy prints a list with "
+            "spaces and Python with commas; if neither fits, save the lists as Parquet",
+        )

@@ -1,0 +1,118 @@
+"""Columns of ids, and of lists of ids: what each value stands for, and then its table rows."""
+
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sharded_tbe.features import ids, lists
+from sharded_tbe.features.arrays import BadValueError, decoded, reading_items, refuse, to_numpy
+from sharded_tbe.features.bags import Bags, offsets_of
+from sharded_tbe.features.ids import TableRows
+from sharded_tbe.features.numbers import numbers_among
+from sharded_tbe.features.recipe import SparseRecipe
+from sharded_tbe.features.text import Text, is_text
+
+# How pandas and spreadsheets write the booleans that Arrow and Spark write in lower case.
+CAPITALIZED_BOOLEANS = ("True", "False", "TRUE", "FALSE")
+USUAL_PADDING = -1
+LARGEST_EXACT_FLOAT = 2**53
+
+
+def to_bags(column: pa.Array, recipe: SparseRecipe) -> Bags:
+    """The table rows that each value of a column names."""
+    if recipe.separator and not pa.types.is_nested(column.type):
+        text = Text.of(decoded(column))
+        text = text.trimmed() if recipe.trim else text
+        column = lists.split(text.without(recipe.missing), recipe.separator)
+    if not pa.types.is_nested(column.type):
+        rows, present = _to_rows(column, recipe, in_list=False)
+        if recipe.ids == "modulo" and not present.all():
+            return Bags(rows[present], offsets_of(present))
+        return Bags.even(rows)
+    offsets = offsets_of(to_numpy(pc.list_value_length(column).fill_null(0)))
+    with reading_items(offsets):
+        rows, present = _to_rows(column.flatten(), recipe, in_list=True)
+    if not present.all():
+        rows, offsets = rows[present], offsets_of(present)[offsets]
+    bags = Bags(rows, offsets)
+    return bags.last(recipe.max_length) if recipe.max_length else bags
+
+
+def _to_rows(column: pa.Array, recipe: SparseRecipe, *, in_list: bool) -> TableRows:
+    if pa.types.is_dictionary(column.type) and 0 < len(column.dictionary) < len(column):
+        with suppress(BadValueError):  # It is found again below if a row has it.
+            rows, present = _to_rows(column.dictionary, recipe, in_list=in_list)
+            codes = to_numpy(column.indices.cast(pa.int64()).fill_null(len(rows)))
+            return TableRows(np.append(rows, 0).take(codes), np.append(present, False).take(codes))
+    column = decoded(column)
+    if recipe.ids == "modulo" and pa.types.is_integer(column.type):
+        column = _without_numbers(column, recipe.missing)
+        if in_list and (pc.min(column).as_py() or 0) < 0:
+            _warn_of_padding(pc.equal(column, USUAL_PADDING), recipe)
+        return ids.rows_of_integers(column, recipe.rows)
+    text = _to_text(column, recipe)
+    if in_list and text.may_start_with("-"):
+        _warn_of_padding(pc.equal(text.array, str(USUAL_PADDING)), recipe)
+    return ids.rows_of_text(text, recipe.rows, recipe.ids)
+
+
+def _to_text(column: pa.Array, recipe: SparseRecipe) -> Text:
+    """The ids in the one spelling that is hashed, with null for missing ones."""
+    text = Text.of(column)
+    if recipe.ids == "verbatim":
+        return (text.trimmed() if recipe.trim else text).without(recipe.missing)
+    if pa.types.is_integer(column.type):
+        return text.without(recipe.missing)
+    text = text.trimmed().without(recipe.missing)
+    if is_text(column):
+        lists.refuse_printed_lists(text)
+        _refuse_printed_floats(text)
+    if (tidy := ids.tidied(text)) is not text:
+        text = tidy.without(recipe.missing)
+    if text.may_start_with(CAPITALIZED_BOOLEANS):
+        is_boolean = pc.is_in(text.array, pa.array(CAPITALIZED_BOOLEANS))
+        if is_boolean.true_count:
+            text = Text(pc.if_else(is_boolean, pc.ascii_lower(text.array), text.array))
+    return text
+
+
+def _refuse_printed_floats(text: Text) -> None:
+    """Raise for ids that went through a float, and may have lost digits there."""
+    if not text.has_any(".") or not text.may_start_with("0123456789-"):
+        return
+    cause = (
+        "looks like an id that was stored as a float, which keeps 15 digits. Export the ids as "
+        "integers or text, or set data.ids=verbatim to use them as they are"
+    )
+    # This is how Spark and Java print a float from ten million on.
+    refuse(text.array, pc.match_substring_regex(text.array, r"^-?\d\.\d+E\d+$"), cause)
+    is_long = pc.match_substring_regex(text.array, r"^-?\d{16,}\.0+$")
+    if is_long.true_count:
+        values = pc.if_else(is_long, text.array, "0").cast(pa.float64())
+        refuse(text.array, pc.greater(pc.abs(values), float(LARGEST_EXACT_FLOAT)), cause)
+
+
+def _without_numbers(column: pa.Array, words: tuple[str, ...]) -> pa.Array:
+    """A column of integers, with null in place of those that `words` name."""
+    limits = np.iinfo(str(column.type))
+    numbers = [
+        int(number)
+        for number in numbers_among(words)
+        if number == int(number) and limits.min <= number <= limits.max
+    ]
+    if not numbers:
+        return column
+    found = pc.is_in(column, pa.array(numbers, column.type))
+    return pc.if_else(found, pa.scalar(None, column.type), column)
+
+
+def _warn_of_padding(is_padding: pa.Array, recipe: SparseRecipe) -> None:
+    if is_padding.true_count:
+        warnings.warn(
+            f"the lists of feature {recipe.name!r} hold {USUAL_PADDING}, which is read as an id. "
+            f"If it is padding, set data.features.{recipe.name}.missing to [{USUAL_PADDING}]",
+            stacklevel=1,
+        )

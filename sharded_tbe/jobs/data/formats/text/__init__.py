@@ -1,0 +1,1 @@
+"""Delimited text: Criteo's TSV, and CSV with a header."""

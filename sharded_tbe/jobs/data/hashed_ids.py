@@ -1,0 +1,44 @@
+"""`hash_ids`, with which a server finds the rows that a job trained."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe.features.arrays import decoded
+from sharded_tbe.features.ids import rows_of_integers, rows_of_text, tidied
+from sharded_tbe.features.recipe import IdMode
+from sharded_tbe.features.sparse import CAPITALIZED_BOOLEANS
+from sharded_tbe.features.text import Text
+from sharded_tbe.tables import MAX_ROWS
+
+
+def hash_ids(
+    values: Sequence[str | None] | Sequence[int | None] | np.ndarray,
+    rows: int,
+    ids: IdMode = "hash",
+) -> np.ndarray:
+    """The rows that a job gives these raw ids in a table of `rows` rows, for use in serving.
+
+    `ids` is the job's `data.ids`. A missing id gives row 0, or -1 (no row) with `modulo`.
+    """
+    check_choice("ids", ids, IdMode)
+    check_count("rows", rows, 1, MAX_ROWS)
+    try:
+        column = decoded(pa.array(values))
+    except OverflowError:  # Arrow takes Python's integers for signed ones.
+        column = pa.array([None if value is None else str(value) for value in values])
+    if ids == "modulo" and pa.types.is_integer(column.type):
+        found, present = rows_of_integers(column, rows)
+    else:
+        text = Text.of(column) if ids == "verbatim" else tidied(Text.of(column))
+        if ids == "hash" and text.without(CAPITALIZED_BOOLEANS) is not text:
+            warnings.warn(
+                "a job reads True and False in its files as booleans. To get their rows, pass "
+                "booleans, or 'true' and 'false'",
+                stacklevel=2,
+            )
+        found, present = rows_of_text(text, rows, ids)
+    return np.where(present, found, -1) if ids == "modulo" else found

@@ -1,0 +1,1 @@
+"""How reading uses the host's cores: worker processes, and threads that run ahead."""

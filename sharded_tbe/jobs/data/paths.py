@@ -1,0 +1,107 @@
+"""The files that a setting names, and what the names of their folders say."""
+
+import fnmatch
+import glob
+import re
+import warnings
+from pathlib import Path
+from urllib.parse import unquote
+
+from sharded_tbe.errors import InvalidValueError, MissingFileError
+from sharded_tbe.jobs.data.formats import npy, parquet
+
+HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+# Tables of these kinds keep the files of deleted and replaced rows, and list the others in a log.
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+
+
+def find_files(key: str, patterns: str | list[str] | None, file_format: str) -> list[Path]:
+    """The files that the setting `key` names, each once, with day_2 before day_10."""
+    if not patterns:
+        raise InvalidValueError(
+            f"{key} is not set: add {key}=FILE to the command, or set it in the YAML"
+        )
+    files: dict[Path, Path] = {}
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        path = Path(pattern).expanduser()
+        found = sorted((file for match in _matches(path) for file in _within(match)), key=_in_order)
+        if not found:
+            cause = "has no data files" if path.exists() else "does not exist, and matches no file"
+            raise MissingFileError(f"{key}: {pattern} {cause}")
+        for file in found:
+            if not file.is_file():
+                raise InvalidValueError(
+                    f"{key}: {file} is not a regular file that can be read again"
+                )
+        for file in _of_format(key, found, file_format):
+            if file.suffix in npy.SUFFIXES:
+                file = npy.parts_of(file)[0]
+            files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def data_bytes(files: list[Path]) -> int:
+    """The size on the disk of what `find_files` found."""
+    parts = (npy.parts_of(file) if file.suffix in npy.SUFFIXES else [file] for file in files)
+    return sum(path.stat().st_size for paths in parts for path in paths if path.exists())
+
+
+def partitions_of(path: Path) -> dict[str, str | None]:
+    """The columns that folders such as `day=3` give a file, as Spark and Hive write them."""
+    pairs = (folder.split("=", 1) for folder in path.absolute().parent.parts if "=" in folder)
+    return {unquote(name): None if value == HIVE_NULL else unquote(value) for name, value in pairs}
+
+
+def _matches(path: Path) -> list[Path]:
+    """A bare `*` passes over what a directory does. Any other pattern gets all that it matches."""
+    if path.exists():
+        return [path]
+    spelt_out = [part for part in path.parts if part.strip("*")]
+
+    def is_meant(name: str) -> bool:
+        return not _is_marker(name) or any(fnmatch.fnmatchcase(name, part) for part in spelt_out)
+
+    matches = map(Path, glob.glob(str(path), recursive=True))
+    return [match for match in matches if all(map(is_meant, match.parts))]
+
+
+def _is_marker(name: str) -> bool:
+    """Whether a name is hidden, or is one of Spark's own, such as _SUCCESS."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def _within(path: Path) -> list[Path]:
+    """A file, or the files under a directory."""
+    if not path.is_dir():
+        return [path]
+    for log, kind in _TABLE_LOGS.items():
+        if (path / log).is_dir():
+            warnings.warn(
+                f"{path} is a {kind} table, and its log is not read. Rows that were deleted or "
+                "replaced may be trained on: write the table out as plain Parquet to avoid that",
+                stacklevel=1,
+            )
+    children = (child for child in path.iterdir() if not _is_marker(child.name))
+    return [file for child in children for file in _within(child)]
+
+
+def _of_format(key: str, files: list[Path], file_format: str) -> list[Path]:
+    """Of a binary format, its files. If there is none, opening the others will say why."""
+    if file_format == "parquet":
+        kept = [file for file in files if parquet.is_parquet(file)]
+    elif file_format == "npy":
+        kept = [file for file in files if file.suffix in npy.SUFFIXES]
+    else:
+        return files
+    left = [str(file) for file in sorted(set(files) - set(kept)) if file.stat().st_size]
+    if kept and left:
+        warnings.warn(
+            f"{key}: left out, as they are not {file_format} files: {', '.join(left):.600}",
+            stacklevel=1,
+        )
+    return kept or files
+
+
+def _in_order(path: Path) -> tuple[list[str | int], Path]:
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path

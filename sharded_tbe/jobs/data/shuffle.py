@@ -1,0 +1,146 @@
+"""Shuffling within windows of rows.
+
+Workers convert a rank's rows of a window in the order of the files. The window is then held as an
+Arrow batch, from which threads gather each batch without Python's lock.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from sharded_tbe.features.bags import Bags
+from sharded_tbe.jobs.data import tasks
+from sharded_tbe.jobs.data.order import Share
+from sharded_tbe.jobs.data.parallel.workers import Workers
+from sharded_tbe.jobs.data.rows import Chunk, Chunks, Cursor, Rows, rows_in
+from sharded_tbe.jobs.data.tasks import Picks
+
+# Smaller windows are shuffled in groups of up to this many rows.
+GROUP_ROWS = 2**16
+
+
+class Shuffle(NamedTuple):
+    """A window's order depends on `seed` and on the row at which it starts, and on nothing else."""
+
+    window: int
+    seed: tuple[int, ...]
+
+    def order(self, first: int, size: int) -> np.ndarray:
+        """For each of `size` positions from the start of a window, the row that goes there."""
+        orders = []
+        for offset in range(0, size, self.window):
+            random = np.random.default_rng([*self.seed, first + offset])
+            orders.append(random.permutation(min(self.window, size - offset)) + offset)
+        return np.concatenate(orders)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Whole windows."""
+
+    # For each position that the rank holds, the place of its row among the rank's converted rows.
+    places: np.ndarray
+    skipped: int  # The positions before the start of the pass.
+
+
+def shuffled(
+    chunks: Chunks, start: int, shuffle: Shuffle, share: Share, workers: Workers
+) -> Chunks:
+    """A lane's rows from `start` on, shuffled. `chunks` begin with the window that holds it."""
+    work = _work(Cursor(chunks), start, shuffle, share)
+    with closing(chunks), closing(workers.map(partial(_convert, workers), work)) as results:
+        for group, parts in itertools.groupby(results, lambda result: result[0]):
+            yield _to_chunk(group, [columns for _, columns in parts if columns])
+
+
+def _work(
+    cursor: Cursor, start: int, shuffle: Shuffle, share: Share
+) -> Iterator[tuple[_Group, Picks | None]]:
+    first = start - start % shuffle.window
+    group_rows = max(GROUP_ROWS // shuffle.window, 1) * shuffle.window
+    while chunks := cursor.take(group_rows):
+        size = rows_in(chunks)
+        order = shuffle.order(first, size)
+        is_wanted = np.zeros(size, bool)
+        is_wanted[order[share.holds(first, size)]] = True
+        group = _Group((np.cumsum(is_wanted) - 1)[order], skipped=max(start - first, 0))
+        yield group, None  # The rank may have no row in the group.
+        yield from ((group, picks) for picks in _picks(chunks, is_wanted))
+        first += size
+
+
+def _picks(chunks: list[Chunk], is_wanted: np.ndarray) -> Iterator[Picks]:
+    picks, first = None, 0
+    for chunk in chunks:
+        numbers = np.flatnonzero(is_wanted[first : first + len(chunk.span)]) + chunk.span.start
+        first += len(chunk.span)
+        if not len(numbers):
+            continue
+        if picks and (picks.loader is not chunk.loader or picks.nbytes >= tasks.TASK_BYTES):
+            yield picks
+            picks = None
+        picks = picks or Picks(chunk.loader)
+        picks.add(chunk, numbers)
+    if picks:
+        yield picks
+
+
+def _convert(workers: Workers, work: tuple[_Group, Picks | None]) -> tuple[_Group, list[pa.Array]]:
+    """The columns of converted rows: first the label and the dense values, then each feature."""
+    group, picks = work
+    if picks is None:
+        return group, []
+    rows = workers.call(picks.conversion())
+    numbers = np.column_stack([rows.labels, rows.dense])
+    row_type = pa.binary(numbers[0].nbytes)
+    columns = [pa.Array.from_buffers(row_type, len(rows), [None, pa.py_buffer(numbers)])]
+    for ids, offsets in rows.sparse:
+        # Arrow gathers single ids several times as fast as lists.
+        is_single = len(ids) == len(rows) and np.diff(offsets).all()
+        columns.append(pa.array(ids) if is_single else pa.LargeListArray.from_arrays(offsets, ids))
+    return group, columns
+
+
+def _to_chunk(group: _Group, parts: list[list[pa.Array]]) -> Chunk:
+    columns = [_joined(pieces) for pieces in zip(*parts, strict=True)]
+    window = pa.record_batch(columns, names=[str(i) for i in range(len(columns))])
+
+    def select(positions: np.ndarray) -> pa.RecordBatch:
+        return window.take(group.places[positions])
+
+    span = range(len(group.places))[group.skipped :]
+    return Chunk(span, select, _Gathered(), window.nbytes // max(len(window), 1))
+
+
+def _joined(pieces: Sequence[pa.Array]) -> pa.Array:
+    if any(pa.types.is_large_list(piece.type) for piece in pieces):
+        bags = map(_to_bags, pieces)
+        pieces = [pa.LargeListArray.from_arrays(offsets, ids) for ids, offsets in bags]
+    return pa.concat_arrays(pieces)
+
+
+def _to_bags(column: pa.Array) -> Bags:
+    if pa.types.is_large_list(column.type):
+        return Bags(column.values.to_numpy(), column.offsets.to_numpy())
+    return Bags.even(column.to_numpy())
+
+
+class _Gathered:
+    """The loader of rows that were taken from one window."""
+
+    def load(self, selections: Sequence[pa.RecordBatch]) -> Rows:
+        (batch,) = selections
+        first, *features = batch.columns
+        width = first.type.byte_width // np.float32().itemsize
+        numbers = np.frombuffer(first.buffers()[1], np.float32, len(batch) * width)
+        numbers = numbers.reshape(len(batch), width)
+        return Rows(numbers[:, 0], numbers[:, 1:], [_to_bags(column) for column in features])
+
+    def describe(self, selection: pa.RecordBatch) -> str:
+        return "shuffled rows"

@@ -1,0 +1,152 @@
+import dataclasses
+import json
+import subprocess
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
+
+from sharded_tbe.features.arrays import BadValueError
+from sharded_tbe.features.convert import convert
+from sharded_tbe.features.recipe import DenseRecipe, Recipe, SparseRecipe
+from sharded_tbe.jobs.data import hash_ids
+from tests.jobs.data.support import ROWS, row_of
+
+ANY_64_BITS = st.integers(-(2**63), 2**64 - 1)
+
+
+def bags(values, **settings):
+    feature = SparseRecipe(name="id", column="id", rows=ROWS, **settings)
+    recipe = Recipe(dense=DenseRecipe(), sparse=(feature,))
+    ((ids, offsets),) = convert(recipe, pa.record_batch({"id": values})).sparse
+    return [part.tolist() for part in np.split(ids, offsets[1:-1])]
+
+
+def dense(values, **settings):
+    recipe = Recipe(dense=DenseRecipe(columns=("x",), transform="none", **settings), sparse=())
+    return convert(recipe, pa.record_batch({"x": values})).dense[:, 0].tolist()
+
+
+def hashed(*lists):
+    return [[row_of(str(item)) for item in items] for items in lists]
+
+
+def test_a_recipe_survives_json():
+    feature = SparseRecipe(name="a", column="b", rows=5, missing=("NA",), separator="|")
+    recipe = Recipe(dense=DenseRecipe(columns=("x",), decimal=","), sparse=(feature,))
+    assert TypeAdapter(Recipe).validate_json(json.dumps(dataclasses.asdict(recipe))) == recipe
+
+
+@pytest.mark.slow
+def test_converting_needs_no_torch():
+    modules = "features.convert", "jobs.data.shuffle", "jobs.data.formats.text.blocks"
+    imports = ", ".join(f"sharded_tbe.{name}" for name in modules)
+    code = f"import sys, {imports}; print({{'torch', 'pydantic'}} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=300) == b"set()\n"
+
+
+@given(st.lists(ANY_64_BITS, min_size=1))
+def test_every_64_bit_id_has_one_row_in_every_type(numbers):
+    columns = [list(map(str, numbers)), pa.array(map(Decimal, numbers), pa.decimal128(21, 1))]
+    if max(numbers) < 2**63 or min(numbers) >= 0:
+        columns.append(pa.array(numbers, pa.int64() if min(numbers) < 0 else pa.uint64()))
+    for column in columns:
+        assert bags(column) == [[row_of(str(n))] for n in numbers]
+        assert bags(column, ids="modulo") == [[n % ROWS] for n in numbers]
+    assert hash_ids(numbers, ROWS).tolist() == [row_of(str(n)) for n in numbers]
+    assert hash_ids(numbers, ROWS, "modulo").tolist() == [n % ROWS for n in numbers]
+
+
+@pytest.mark.parametrize("number", [2**64, -(2**63) - 1])
+def test_modulo_refuses_an_id_beyond_64_bits(number):
+    with pytest.raises(BadValueError, match=f"'{number}' is not a 64-bit integer") as caught:
+        bags(["-1", "1", str(number)], ids="modulo")
+    assert (caught.value.column, caught.value.index) == ("id", 2)
+
+
+@pytest.mark.parametrize("text", ["1.2345678E7", "9007199254740994.0", "1.8e+19"])
+def test_an_id_that_went_through_a_float_is_refused(text):
+    with pytest.raises(BadValueError, match="verbatim"):
+        bags(["7", text])
+    assert bags([text], ids="verbatim") == hashed([text])
+
+
+def test_ids_that_only_resemble_floats_and_lists_are_hashed():
+    texts = ["12e45678", "1E5", "10.0.0.1", "1.5", "[deleted]", "Truely"]
+    assert bags(texts) == [[row_of(text)] for text in texts]
+
+
+def test_booleans_are_the_same_ids_in_every_spelling():
+    expected = hashed(["true"], ["false"])
+    for spelt in [True, False], ["true", "false"], ["True", "False"], ["TRUE", "FALSE"]:
+        assert bags(spelt) == expected
+    assert hash_ids([True, False], ROWS)[:, None].tolist() == expected
+    with pytest.warns(UserWarning, match="pass booleans"):
+        assert hash_ids(["True"], ROWS).tolist() == [row_of("True")]
+
+
+@pytest.mark.parametrize(
+    ("text", "separator", "expected"),
+    [
+        ("[7, None, 8]", ",", [7, 8]),
+        ("[7.0, nan]", ",", [7]),
+        ("[  7 100\n  8]", " ", [7, 100, 8]),
+        ("['new york', \"it's\"]", ",", ["new york", "it's"]),
+        ("[new york, 7 eleven]", ",", ["new york", "7 eleven"]),
+        ("(no genres listed)", "|", ["(no genres listed)"]),
+        ("N/A", "/", []),
+    ],
+)
+def test_lists_as_they_are_printed(text, separator, expected):
+    missing = ("None", "nan", "N/A")
+    assert bags([text], separator=separator, missing=missing) == hashed(expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "separator", "message"),
+    [
+        ("[7, 8]", None, "looks like a list"),
+        ("['a' 'b']", None, "looks like a list"),
+        ("[7 8]", ",", "'7 8' is not one id"),
+        ("['a' 'b']", ",", "is not one id"),
+        ("[7, 8]", " ", "'7,' is not one id"),
+        ("['a', 'b']", " ", "is not one id"),
+        ("['new york' 'b']", " ", "is not one id"),
+        ("['a,b', 'c']", ",", "is not one id"),
+        ("[1 2 ... 9]", " ", "'...' is not one id"),
+        ("[np.int64(7)]", ",", "is not one id"),
+        ("{7,8}", ",", "in other brackets"),
+        ("(7, 8)", ",", "in other brackets"),
+    ],
+)
+def test_a_list_that_would_be_split_wrongly_is_refused(text, separator, message):
+    with pytest.raises(BadValueError, match=message) as caught:
+        bags(["5", None, text], separator=separator)
+    assert caught.value.index == 2
+
+
+@pytest.mark.parametrize("ids", ["hash", "verbatim", "modulo"])
+@pytest.mark.parametrize(
+    "column", [[[5, 6, -1, -1]], [[5.0, 6.0, -1.0]], [["-1", "5", "6"]], ["5|6|-1|-1"]], ids=str
+)
+def test_padding_is_dropped_if_it_is_named_and_reported_if_not(column, ids):
+    expected = [[5, 6]] if ids == "modulo" else hashed([5, 6])
+    assert bags(column, ids=ids, separator="|", missing=("-1", "300.5", "9" * 30)) == expected
+    with pytest.warns(UserWarning, match="If it is padding, set data.features.id.missing"):
+        assert len(bags(column, ids=ids, separator="|")[0]) > 2
+
+
+def test_a_missing_number_is_missing_in_every_spelling():
+    for column in [-1, 2], [-1.0, 2.0], ["-1", "2"], [" -1.0", "2"]:
+        assert dense(column, missing=("-1",)) == [0, 2]
+        assert bags(column, missing=("-1",)) == [[0], [row_of("2")]]
+
+
+def test_with_decimal_commas_a_point_separates_only_thousands():
+    texts = ["1.234,5", "1.234.567", "0.125", "2.5", "1234.500"]
+    assert dense(texts, decimal=",") == [1234.5, 1234567, 0.125, 2.5, 1234.5]
