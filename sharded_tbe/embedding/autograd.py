@@ -1,18 +1,18 @@
 """Ties a module's forward and backward passes to torch's graph."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from sharded_tbe._util.compat.autograd import fast_apply, will_run
 from sharded_tbe.embedding.inputs import Request
-from sharded_tbe.embedding.passes import BackwardResult, Passes, Role
+from sharded_tbe.embedding.passes import BackwardResult, Passes, Role, RunningPass
 from sharded_tbe.embedding.step import Backward
-from sharded_tbe.kernels.batch import Ids
+from sharded_tbe.kernels.batch import Ids, Segments
 from sharded_tbe.storage.inflight import InFlight
 
 _REQUIRES_GRAD = attrgetter("requires_grad")
@@ -43,6 +43,62 @@ class _BatchOwner:
             self._abandoned.append(self.batch)
 
 
+class Started(NamedTuple):
+    """A lookup between its forward and its backward pass, apart from the tensors that it saves."""
+
+    passes: Passes
+    leaves: Sequence[torch.Tensor]
+    trains: bool
+    learns_weights: bool
+    is_weighted: bool
+    frozen: frozenset[int]
+    segments: Segments
+    owner: _BatchOwner
+    enclosing_pass: RunningPass | None
+
+
+def start(
+    passes: Passes, request: Request, leaves: Sequence[torch.Tensor], learns_weights: bool
+) -> tuple[torch.Tensor, Started]:
+    """The forward pass of a lookup that may have a backward pass."""
+    trains = any(map(_REQUIRES_GRAD, leaves))
+    enclosing_pass = passes.note_training(learns_weights) if trains else None
+    out, batch = passes.guard.run(passes.runner.forward, request, True)
+    assert batch is not None
+    return out, Started(
+        passes,
+        leaves,
+        trains,
+        learns_weights,
+        request.sample_weights is not None,
+        passes.updates.frozen,
+        request.ids.segments,
+        _BatchOwner(batch, passes.runner.batches.abandoned),
+        enclosing_pass,
+    )
+
+
+def finish(
+    started: Started, of_output: torch.Tensor, reaches_tables: bool, saved: Callable[[], Any]
+) -> BackwardResult:
+    """Its backward pass. `saved` gives its indices, offsets and weights, if they are needed."""
+    passes, batch = started.passes, started.owner.batch
+    guard = passes.guard
+    # As in torch, a table trains if it required a gradient in the forward pass and still does.
+    trains = reaches_tables and started.trains and any(map(_REQUIRES_GRAD, started.leaves))
+    with guard.turn:
+        ids = sample_weights = None
+        # A batch is released if it expires, by a backward pass, and after an interruption.
+        may_be_released = batch.prepared is None or guard.is_interrupted or passes.delays_updates
+        if started.is_weighted or may_be_released:
+            indices, offsets, sample_weights = saved()
+            ids = Ids(indices, offsets, started.segments)
+        frozen = started.frozen | passes.updates.frozen
+        lookup = Backward(batch, ids, of_output, sample_weights, frozen)
+        role = Role(trains, started.learns_weights, started.owner)
+        return guard.run(passes.backward, lookup, role, started.enclosing_pass)
+
+
 class _Lookup(torch.autograd.Function):
     """A lookup as a node of the graph."""
 
@@ -54,17 +110,8 @@ class _Lookup(torch.autograd.Function):
         sample_weights: torch.Tensor | None,
         *leaves: torch.Tensor,
     ) -> torch.Tensor:
-        ctx.trains = any(map(_REQUIRES_GRAD, leaves))
         _, _, learns_weights, *_ = ctx.needs_input_grad
-        ctx.enclosing_pass = passes.note_training(learns_weights) if ctx.trains else None
-        out, batch = passes.guard.run(passes.runner.forward, request, True)
-        assert batch is not None
-        ctx.passes = passes
-        ctx.leaves = leaves
-        ctx.frozen = passes.updates.frozen
-        ctx.owner = _BatchOwner(batch, passes.runner.batches.abandoned)
-        ctx.segments = request.ids.segments
-        ctx.is_weighted = sample_weights is not None
+        out, ctx.started = start(passes, request, leaves, learns_weights)
         ctx.save_for_backward(request.ids.indices, request.ids.offsets, sample_weights)
         return out
 
@@ -73,33 +120,17 @@ class _Lookup(torch.autograd.Function):
         # Gradients are on under `create_graph=True`. The wrapper costs too much to have always.
         if torch.is_grad_enabled():
             return once_differentiable(_Lookup.backward)(ctx, of_output)
-        result = _run_backward(ctx, of_output)
-        of_leaves: list[torch.Tensor | None] = [None] * len(ctx.leaves)
+        started: Started = ctx.started
+        reaches_tables = True
+        if started.learns_weights and started.passes.updates.optimizer is not None:
+            # This node may be running for the weights alone, which must not update the tables.
+            node_of_tables, _ = ctx.next_functions[-1]
+            reaches_tables = will_run(node_of_tables)
+        result = finish(started, of_output, reaches_tables, lambda: ctx.saved_tensors)
+        of_leaves: list[torch.Tensor | None] = [None] * len(started.leaves)
         if result.of_rows is not None:
-            of_leaves = result.of_rows.sparse(ctx.passes.runner.buffers.layout, ctx.leaves)
+            of_leaves = result.of_rows.sparse(started.passes.runner.buffers.layout, started.leaves)
         return None, None, result.of_sample_weights, *of_leaves
 
 
 _apply_lookup = fast_apply(_Lookup)
-
-
-def _run_backward(ctx: Any, of_output: torch.Tensor) -> BackwardResult:
-    passes, batch = ctx.passes, ctx.owner.batch
-    guard = passes.guard
-    _, _, learns_weights, *_ = ctx.needs_input_grad
-    # As in torch, a table trains if it required a gradient in the forward pass and still does.
-    trains = ctx.trains and any(map(_REQUIRES_GRAD, ctx.leaves))
-    if trains and learns_weights and passes.updates.optimizer is not None:
-        # This node may be running for the weights alone, which must not update the tables.
-        node_of_tables, _ = ctx.next_functions[-1]
-        trains = will_run(node_of_tables)
-    with guard.turn:
-        ids = sample_weights = None
-        # A batch is released if it expires, by a backward pass, and after an interruption.
-        may_be_released = batch.prepared is None or guard.is_interrupted or passes.delays_updates
-        if ctx.is_weighted or may_be_released:
-            indices, offsets, sample_weights = ctx.saved_tensors
-            ids = Ids(indices, offsets, ctx.segments)
-        lookup = Backward(batch, ids, of_output, sample_weights, ctx.frozen | passes.updates.frozen)
-        role = Role(trains, learns_weights, ctx.owner)
-        return guard.run(passes.backward, lookup, role, ctx.enclosing_pass)

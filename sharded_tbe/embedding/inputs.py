@@ -138,7 +138,7 @@ class InputParser:
         self._layout = layout
         self._device = device
         self._gpu = device.index if device.type == "cuda" else None
-        self._format = InputFormat(
+        self.format = InputFormat(
             feature_count=len(layout.feature_tables),
             feature_names=None if names is None else list(names),
             pooled=layout.pooling != "none",
@@ -146,7 +146,7 @@ class InputParser:
         self._segments: dict[Hashable, Segments] = {}
 
     def parse(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Request:
-        checked = self._format.check(indices, offsets, sample_weights, sizes)
+        checked = self.format.check(indices, offsets, sample_weights, sizes)
         is_plain = isinstance(indices, torch.Tensor)
         given = (indices, offsets) if is_plain else (indices.values(), indices.offsets())
         self._check_place("indices", checked.indices)

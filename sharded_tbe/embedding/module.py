@@ -137,7 +137,10 @@ class TableBatchedEmbedding(PersistentTables):
     ) -> torch.Tensor:
         """Look up `indices` with `offsets`, in FBGEMM's layout, or a `KeyedJaggedTensor`."""
         sizes = batch_size_per_feature_per_rank
-        if torch.compiler.is_dynamo_compiling():  # As a decorator this would slow every eager call.
+        if torch.compiler.is_dynamo_compiling():
+            if self._options.fused:
+                return self._compiled_entry.look_up(indices, offsets, per_sample_weights, sizes)
+            # A compiled graph cannot return sparse gradients.
             return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)
         runtime = self._runtime
         with runtime.guard.turn, runtime.guard.on_device():
@@ -255,4 +258,5 @@ class TableBatchedEmbedding(PersistentTables):
         return self.optimizer
 
 
+# As a decorator this would slow every eager call.
 _uncompiled_forward = torch.compiler.disable(TableBatchedEmbedding.forward)

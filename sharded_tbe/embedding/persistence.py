@@ -9,6 +9,7 @@ import torch
 from sharded_tbe._util.checks import check_count
 from sharded_tbe._util.devices import on_device, resolve_device
 from sharded_tbe._util.log import InstanceLogger
+from sharded_tbe.embedding.compiled import CompiledEntry
 from sharded_tbe.embedding.leaves import TrainableTables
 from sharded_tbe.embedding.options import ModuleOptions
 from sharded_tbe.embedding.runtime import Runtime
@@ -19,7 +20,15 @@ from sharded_tbe.sizing import MAX_STEPS
 # The entries of a state dict that belong to no table.
 _STEP, _SUMMARY = "step", "summary"
 # A pickle leaves out these attributes, or holds them under "parts".
-_REBUILT = ("_options", "_updates", "_runtime", "_leaves", "_addresses", "logger")
+_REBUILT = (
+    "_options",
+    "_updates",
+    "_runtime",
+    "_compiled_entry",
+    "_leaves",
+    "_addresses",
+    "logger",
+)
 
 
 class PersistentTables(TrainableTables):
@@ -60,6 +69,9 @@ class PersistentTables(TrainableTables):
         with on_device(device):
             self._runtime = Runtime(self._options, self._updates, device, self.logger)
             self._attach_leaves(self._runtime.storage)
+            self._compiled_entry = CompiledEntry(
+                self._runtime, self._leaves, self._options.output_dtype
+            )
             if any(f"{table.name}.weight" not in entries for table in self.tables):
                 self._runtime.storage.initialize()
             if entries:

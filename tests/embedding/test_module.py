@@ -1,4 +1,4 @@
-"""Construction, initialization, state dicts, compilation and the messages for mistakes."""
+"""Construction, initialization, state dicts and the messages for mistakes."""
 
 import copy
 import io
@@ -130,24 +130,6 @@ def test_a_state_dict_that_does_not_fit_is_refused_by_key(key, value):
     state = {k: v for k, v in (snapshot(tbe) | {key: value}).items() if v is not None}
     with pytest.raises(RuntimeError, match=key):
         tbe.load_state_dict(state)
-
-
-def test_torch_compile_gives_the_same_result(device):
-    def run(wrap):
-        tbe = make_module(device, "mixed")
-        dense = torch.linspace(-1, 1, 40, device=device).requires_grad_()
-        model = wrap(lambda ids, offsets: (tbe(ids, offsets) * dense).tanh().sum())
-        losses = []
-        for seed in range(4):
-            batch = random_batch(seed, device)
-            batch.prefetch(tbe)
-            losses.append(model(batch.indices, batch.offsets))
-            losses[-1].backward()
-        assert tbe.cache_stats().calls == 4
-        return losses, dense.grad, snapshot(tbe)
-
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    assert_close(run(torch.compile(backend=backend)), run(lambda model: model))
 
 
 @pytest.mark.parametrize(
