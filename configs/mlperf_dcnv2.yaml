@@ -9,7 +9,6 @@ output_dir: runs/mlperf_dcnv2
 data:
   format: synthetic
   batch_size: 65536
-  workers: 8
   synthetic: {rows: 100000000, dense: 13, skew: 1.05}
   eval_fraction: 0.01
   features:

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from sharded_tbe.bench import readers, serving
+from sharded_tbe.bench import serving
 from sharded_tbe.bench.harness.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
+from sharded_tbe.bench.jobs import commands as jobs
 from sharded_tbe.bench.planner import commands as planner
 from sharded_tbe.bench.tables import figure
 from sharded_tbe.errors import InvalidValueError
@@ -23,7 +24,8 @@ app.command("figure")(figure.main)
 app.command("calibrate")(planner.calibrate)
 app.command("planner")(planner.planner)
 app.command("plans")(planner.plans)
-app.command("readers")(readers.main)
+app.command("jobs")(jobs.jobs)
+app.command("readers")(jobs.readers)
 app.command("serving")(serving.main)
 
 # A CPU is some hundred times slower, and both sides' tables must fit in RAM together.

@@ -108,14 +108,14 @@ class Workload:
 
 
 # MLPerf DLRM-DCNv2's tables, as (rows, ids per bag).
-_MLPERF = (
+MLPERF_TABLES = (
     (40_000_000, 3), (39_060, 2), (17_295, 1), (7_424, 2), (20_265, 6), (3, 1), (7_122, 1),
     (1_543, 1), (63, 1), (40_000_000, 7), (3_067_956, 3), (405_282, 8), (10, 1), (2_209, 6),
     (11_938, 9), (155, 5), (4, 1), (976, 1), (14, 1), (40_000_000, 12), (40_000_000, 100),
     (40_000_000, 27), (590_152, 10), (12_973, 3), (108, 1), (36, 1),
 )  # fmt: skip
 _DCN = Workload(
-    features=tuple(Feature(min(rows, 10**7), 128, ids, rows > 10**6) for rows, ids in _MLPERF)
+    features=tuple(Feature(min(rows, 10**7), 128, ids, rows > 10**6) for rows, ids in MLPERF_TABLES)
 )
 _SEQUENCES = Workload(features=(Feature(10**7, 32, 50),) * 8, batch_size=4096, pooling="none")
 _MIXED = Workload(

@@ -1,11 +1,11 @@
-"""The `fbgemm` engine's sharder: TorchRec's own, set to the job's table optimizer."""
+"""The `fbgemm` engine's sharder: TorchRec's own, with the job's optimizer and cache policy."""
 
 import dataclasses
 from typing import Any
 
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
-from fbgemm_gpu.split_table_batched_embeddings_ops_training import WeightDecayMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import CacheAlgorithm, WeightDecayMode
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from sharded_tbe import optim
@@ -20,7 +20,8 @@ DIM_MULTIPLE = 4
 
 def stock_sharder(job: Job, device: torch.device) -> EmbeddingBagCollectionSharder:
     _check_supported(job, device)
-    return EmbeddingBagCollectionSharder(_fused_params(job.optimizer.tables.build()))
+    policy = {"cache_algorithm": CacheAlgorithm[job.embeddings.cache_policy.upper()]}
+    return EmbeddingBagCollectionSharder(_fused_params(job.optimizer.tables.build()) | policy)
 
 
 def _check_supported(job: Job, device: torch.device) -> None:

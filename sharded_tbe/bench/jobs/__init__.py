@@ -1,0 +1,1 @@
+"""Benchmarks that start from files: whole jobs, and their readers alone."""
