@@ -24,11 +24,11 @@ class Bags(NamedTuple):
 
     @staticmethod
     def even(ids: np.ndarray, length: int = 1) -> "Bags":
-        return Bags(ids, _steps(len(ids) // length, length))
+        return Bags(ids, even_offsets(len(ids) // length, length))
 
     @staticmethod
     def empty(rows: int) -> "Bags":
-        return Bags(np.zeros(0, np.int64), _steps(rows, 0))
+        return Bags(np.zeros(0, np.int64), even_offsets(rows, 0))
 
     @staticmethod
     def join(parts: Sequence["Bags"]) -> "Bags":
@@ -51,5 +51,5 @@ class Bags(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _steps(count: int, length: int) -> np.ndarray:
+def even_offsets(count: int, length: int) -> np.ndarray:
     return np.arange(count + 1) * length

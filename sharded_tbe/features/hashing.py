@@ -3,6 +3,8 @@
 import numpy as np
 
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# Strings are hashed this many at a time, so that the intermediate arrays stay in the CPU's cache.
+_SLICE = 2**14
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 
 
@@ -23,17 +25,25 @@ def hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.
     h = mix(h ^ word). A string has at least one word.
     """
     padded = np.concatenate([data, np.zeros(8, np.uint8)])
-    words = np.ndarray(len(data) + 1, "<u8", padded, strides=1)  # one starts at every byte
+    words = np.ndarray(len(data) + 1, "<u8", padded, strides=1)  # One starts at every byte.
+    hashes = np.empty(len(starts), np.uint64)
+    for first in range(0, len(starts), _SLICE):
+        part = slice(first, first + _SLICE)
+        hashes[part] = _hash_slice(words, starts[part], lengths[part])
+    return hashes
 
+
+def _hash_slice(words: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     def absorb(state: np.ndarray, at: np.ndarray, left: np.ndarray) -> np.ndarray:
         return mix(state ^ (words[at] & _MASKS.take(left, mode="clip")))
 
-    hashes, done = lengths.astype(np.uint64) * GOLDEN, 0
-    # The words that every string has need no selection of strings.
-    common = max(int(lengths.min()), 1) if len(lengths) else 0
-    while done < common:
-        hashes = absorb(hashes, starts + done, lengths - done)
-        done += 8
+    hashes, done, shortest = lengths.astype(np.uint64) * GOLDEN, 0, int(lengths.min())
+    # The words that every string has need no selection of strings, and whole ones need no mask.
+    while done + 8 <= shortest:
+        hashes ^= words[starts + done]
+        hashes, done = mix(hashes), done + 8
+    if done < max(shortest, 1):
+        hashes, done = absorb(hashes, starts + done, lengths - done), done + 8
     longer = np.flatnonzero(lengths > done)
     while len(longer):
         hashes[longer] = absorb(hashes[longer], starts[longer] + done, lengths[longer] - done)

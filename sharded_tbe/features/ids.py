@@ -42,6 +42,8 @@ def tidied(text: Text) -> Text:
 def rows_of_integers(column: pa.Array, rows: int) -> TableRows:
     """`id % rows`."""
     values = to_numpy(column.fill_null(0) if column.null_count else column)
+    if len(values) and values.min() >= 0 and int(values.max()) < rows:
+        return TableRows(values.astype(np.int64, copy=False), _is_valid(column))
     values = values if values.dtype == np.uint64 else values.astype(np.int64, copy=False)
     return TableRows(remainder(values, rows), _is_valid(column))
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from sharded_tbe.features import ids, lists
 from sharded_tbe.features.arrays import BadValueError, decoded, reading_items, refuse, to_numpy
-from sharded_tbe.features.bags import Bags, offsets_of
+from sharded_tbe.features.bags import Bags, even_offsets, offsets_of
 from sharded_tbe.features.ids import TableRows
 from sharded_tbe.features.numbers import numbers_among
 from sharded_tbe.features.recipe import SparseRecipe
@@ -32,7 +32,10 @@ def to_bags(column: pa.Array, recipe: SparseRecipe) -> Bags:
         if recipe.ids == "modulo" and not present.all():
             return Bags(rows[present], offsets_of(present))
         return Bags.even(rows)
-    offsets = offsets_of(to_numpy(pc.list_value_length(column).fill_null(0)))
+    if pa.types.is_fixed_size_list(column.type) and not column.null_count:
+        offsets = even_offsets(len(column), column.type.list_size)
+    else:
+        offsets = offsets_of(to_numpy(pc.list_value_length(column).fill_null(0)))
     with reading_items(offsets):
         rows, present = _to_rows(column.flatten(), recipe, in_list=True)
     if not present.all():

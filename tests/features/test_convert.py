@@ -81,6 +81,12 @@ def test_ids_that_only_resemble_floats_and_lists_are_hashed():
     assert bags(texts) == [[row_of(text)] for text in texts]
 
 
+@pytest.mark.parametrize("widths", [(8,), (16, 17), (9, 30), (0, 8, 24)], ids=str)
+def test_many_ids_of_any_lengths_get_the_documented_hash(widths):
+    texts = [f"{i:x>30}"[30 - widths[i % len(widths)] :] for i in range(17_000)]
+    assert bags(texts, ids="verbatim") == [[row_of(text)] for text in texts]
+
+
 def test_booleans_are_the_same_ids_in_every_spelling():
     expected = hashed(["true"], ["false"])
     for spelt in [True, False], ["true", "false"], ["True", "False"], ["TRUE", "FALSE"]:
