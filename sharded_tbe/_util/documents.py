@@ -1,5 +1,6 @@
 """What jobs' and planners' YAML and JSON files share: how they are parsed and validated."""
 
+import fnmatch
 import re
 from collections.abc import Collection
 from typing import IO, Annotated, Any
@@ -54,30 +55,19 @@ class Section(BaseModel):
         return parsed
 
 
-def _is_unspoken_null(node: yaml.Node) -> bool:
-    return node.tag == _NULL and node.value.lower() != "null"
-
-
 class _Loader(yaml.SafeLoader):
     """Reads every key as text, refuses a repeated key, and reads numbers as YAML 1.2 does."""
-
-    symbol_keys: Collection[str] = ()
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, value in node.value:
-            if not isinstance(key, yaml.ScalarNode) or key.value == "<<":
-                continue
-            problem = None
-            if key.value in seen:
-                problem = f"the key {key.value!r} appears twice"
-            elif key.value in self.symbol_keys and _is_unspoken_null(value):
-                problem = f"{key.value} has no value: put a symbol such as # or ~ in quotes"
-            if problem:
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(key.value)
-            key.tag = _TEXT
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    problem = f"the key {key.value!r} appears twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = _TEXT
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -97,15 +87,37 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(source: str | IO[bytes], symbol_keys: Collection[str] = ()) -> Any:
+def parse_yaml(source: str | IO[bytes], text_keys: Collection[str] = (), key: str = "") -> Any:
     """Plain data from YAML text or an open file. Raises `yaml.YAMLError`.
 
-    The values of `symbol_keys` are often symbols that YAML would swallow, as it does `#`. Such a
-    key is null only if it says `null`.
+    `text_keys` are patterns of dotted keys that hold symbols and words. The items of such a list
+    stay as they were typed, even `007`. Such a key is null only if it says so, since YAML swallows
+    `#` and `~`. `source` is the value of `key`, or by default a whole file.
     """
     loader = _Loader(source)
-    loader.symbol_keys = symbol_keys
     try:
-        return loader.get_single_data()
+        root = loader.get_single_node()
+        if root is None:
+            return None
+        _keep_text(root, key, text_keys, seen=set())
+        return loader.construct_document(root)
     finally:
         loader.dispose()
+
+
+def _keep_text(node: yaml.Node, key: str, text_keys: Collection[str], seen: set[int]) -> None:
+    if isinstance(node, yaml.MappingNode):
+        # Aliases can lead to one mapping a vast number of times.
+        if id(node) not in seen:
+            seen.add(id(node))
+            for name, value in node.value:
+                inner = key if name.value == "<<" else f"{key}.{name.value}".lstrip(".")
+                _keep_text(value, inner, text_keys, seen)
+    elif any(fnmatch.fnmatchcase(key, pattern) for pattern in text_keys):
+        if node.tag == _NULL and node.value.lower() != "null":
+            problem = f"{key} has no value: put a symbol such as # or ~ in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                if isinstance(item, yaml.ScalarNode):
+                    item.tag = _TEXT

@@ -152,7 +152,8 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """Update the tables, and return the gradients of the leaf and of the weights.
 
-    The leaf's is empty. It is there so that the compiler cannot drop the update as dead code.
+    The leaf's is zero. It keeps the compiler from dropping the update as dead code, which an empty
+    one would not.
     """
     started = _TICKETS[int(ticket)].started
     # The compiler reuses a tensor's memory once the last operator that reads it has returned.
@@ -166,14 +167,14 @@ def _backward(
     of_weights = result.of_sample_weights
     if of_weights is None:
         of_weights = _weights_like(of_output, weights).zero_()
-    return of_output.new_empty(0, dtype=torch.float32), of_weights
+    return of_output.new_zeros(1, dtype=torch.float32), of_weights
 
 
 @_backward.register_fake
 def _backward_shapes(
     ticket: Tensor, of_output: Tensor, indices: Tensor, offsets: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    return of_output.new_empty(0, dtype=torch.float32), _weights_like(of_output, weights)
+    return of_output.new_empty(1, dtype=torch.float32), _weights_like(of_output, weights)
 
 
 def _weights_like(of_output: Tensor, weights: Tensor | None) -> Tensor:

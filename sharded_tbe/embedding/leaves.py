@@ -39,7 +39,7 @@ class TrainableTables(nn.Module):
     """The base that gives tables a place in autograd's graph, and obeys `requires_grad_`.
 
     Without a fused optimizer the leaves are the tables' parameters. With one, there is a single
-    empty tensor that never gets a gradient, and that `parameters()` does not list.
+    number that means nothing, and that `parameters()` does not list.
     """
 
     def __init__(self, options: ModuleOptions, updates: UpdateState) -> None:
@@ -97,7 +97,7 @@ class TrainableTables(nn.Module):
         """Point the leaves at new memory. Parameters stay the objects that an optimizer holds."""
         if self._options.fused:
             trains = self._has_table_to_train()
-            self._leaves = [torch.empty(0, device=storage.device, requires_grad=trains)]
+            self._leaves = [torch.zeros(1, device=storage.device, requires_grad=trains)]
             return
         self._leaves = [self._attach_parameter(n, storage) for n in range(len(self.tables))]
         self._addresses = [leaf.data_ptr() for leaf in self._leaves]

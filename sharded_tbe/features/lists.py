@@ -14,6 +14,7 @@ _BROKEN_ITEM = "|".join(
         r"^-?[\d.]+(,|\s+-?[\d.]+(\s|$))",  # Numbers with another separator between them.
         r"""['"](,|\s)+['"]|^'[^']*(',)?$|^"[^"]*(",)?$""",  # The same for text, or a cut quote.
         r"^\.\.\.$",  # numpy leaves out the middle of a long array.
+        r"^-?\d\.e[-+]\d+$",  # numpy rounds large floats.
         r"^np\.\w+\(",  # numpy's scalars print with their type.
     ]
 )
@@ -32,20 +33,26 @@ def refuse_printed_lists(text: Text) -> None:
 def split(text: Text, separator: str) -> pa.ListArray:
     """Each value's items, without the brackets and quotes that pandas writes."""
     lists = pc.split_pattern(pc.utf8_trim(text.array, "[] "), separator)
-    if text.may_start_with("[({"):
-        _refuse_misread(text.array, lists, separator)
     items = lists.values
+    if "," in separator and text.may_start_with("({"):
+        _refuse_other_brackets(text.array, lists)
+    if text.may_start_with("["):
+        items = _printed_items(text.array, lists, separator)
     if text.has_any("'\" "):
         items = pc.utf8_trim(items, "'\" ")
     return pa.ListArray.from_arrays(lists.offsets, items, mask=lists.is_null())
 
 
-def _refuse_misread(values: pa.Array, lists: pa.ListArray, separator: str) -> None:
+def _refuse_other_brackets(values: pa.Array, lists: pa.ListArray) -> None:
     in_other_brackets = pc.and_(
         pc.match_substring_regex(values, r"^(\([^()]*\)|\{[^{}]*\})$"),
         pc.greater(pc.list_value_length(lists), 1),
     )
     refuse(values, in_other_brackets, "is a list in other brackets than [ and ]. Remove them")
+
+
+def _printed_items(values: pa.Array, lists: pa.ListArray, separator: str) -> pa.Array:
+    """The items of `lists`, once it is clear that those of printed lists were split rightly."""
     items = pc.utf8_trim_whitespace(lists.values)
     is_printed = pc.starts_with(values, "[").take(pc.list_parent_indices(lists))
     with reading_items(to_numpy(lists.offsets)):
@@ -55,3 +62,6 @@ def _refuse_misread(values: pa.Array, lists: pa.ListArray, separator: str) -> No
             f"is not one id of a list that is split at {separator!r}. numpy prints a list with "
             "spaces and Python with commas; if neither fits, save the lists as Parquet",
         )
+    # numpy prints a whole float as `7.`.
+    is_float = pc.and_(is_printed, pc.match_substring_regex(items, r"^-?\d+\.$"))
+    return pc.if_else(is_float, pc.utf8_rtrim(items, "."), lists.values)

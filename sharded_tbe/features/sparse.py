@@ -13,7 +13,7 @@ from sharded_tbe.features.bags import Bags, even_offsets, offsets_of
 from sharded_tbe.features.ids import TableRows
 from sharded_tbe.features.numbers import numbers_among
 from sharded_tbe.features.recipe import SparseRecipe
-from sharded_tbe.features.text import Text, is_text
+from sharded_tbe.features.text import NO_TEXT, Text, is_text
 
 # How pandas and spreadsheets write the booleans that Arrow and Spark write in lower case.
 CAPITALIZED_BOOLEANS = ("True", "False", "TRUE", "FALSE")
@@ -68,13 +68,14 @@ def _to_text(column: pa.Array, recipe: SparseRecipe) -> Text:
     if recipe.ids == "verbatim":
         return (text.trimmed() if recipe.trim else text).without(recipe.missing)
     if pa.types.is_integer(column.type):
-        return text.without(recipe.missing)
+        return _without_numerals(text, recipe.missing)
     text = text.trimmed().without(recipe.missing)
     if is_text(column):
         lists.refuse_printed_lists(text)
         _refuse_printed_floats(text)
     if (tidy := ids.tidied(text)) is not text:
         text = tidy.without(recipe.missing)
+    text = _without_numerals(text, recipe.missing)
     if text.may_start_with(CAPITALIZED_BOOLEANS):
         is_boolean = pc.is_in(text.array, pa.array(CAPITALIZED_BOOLEANS))
         if is_boolean.true_count:
@@ -101,15 +102,25 @@ def _refuse_printed_floats(text: Text) -> None:
 def _without_numbers(column: pa.Array, words: tuple[str, ...]) -> pa.Array:
     """A column of integers, with null in place of those that `words` name."""
     limits = np.iinfo(str(column.type))
-    numbers = [
-        int(number)
-        for number in numbers_among(words)
-        if number == int(number) and limits.min <= number <= limits.max
-    ]
+    numbers = [number for number in _integers_among(words) if limits.min <= number <= limits.max]
     if not numbers:
         return column
     found = pc.is_in(column, pa.array(numbers, column.type))
     return pc.if_else(found, pa.scalar(None, column.type), column)
+
+
+def _without_numerals(text: Text, words: tuple[str, ...]) -> Text:
+    """Tidied ids, with null in place of every spelling of the integers that `words` name."""
+    numbers = _integers_among(words)
+    text = text.without([str(number) for number in numbers])
+    if not numbers or not text.may_start_with("0"):
+        return text
+    is_padded = pc.match_substring_regex(text.array, f"^0+({'|'.join(map(str, numbers))})$")
+    return Text(pc.if_else(is_padded, NO_TEXT, text.array))
+
+
+def _integers_among(words: tuple[str, ...]) -> list[int]:
+    return [int(number) for number in numbers_among(words) if number == int(number)]
 
 
 def _warn_of_padding(is_padding: pa.Array, recipe: SparseRecipe) -> None:

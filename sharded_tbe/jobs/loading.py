@@ -17,6 +17,7 @@ from sharded_tbe.jobs.config.problems import explain
 __all__ = ["load_job"]
 
 _PACKAGE = Path(__file__).parent.parent
+_TEXT_KEYS = ("data.missing", "data.features.*.missing", "data.features.*.separator")
 
 
 def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
@@ -50,9 +51,9 @@ def _locate(path: Path) -> Path:
     raise MissingFileError(f"there is no config file {path}")
 
 
-def _parse(source: str | IO[bytes], what: str) -> Any:
+def _parse(source: str | IO[bytes], what: str, key: str = "") -> Any:
     try:
-        return parse_yaml(source, symbol_keys={"separator"})
+        return parse_yaml(source, _TEXT_KEYS, key)
     # PyYAML raises ValueError for a date that does not exist, such as 2024-02-30.
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InvalidValueError(f"{what} is not valid YAML: {error}") from error
@@ -64,7 +65,7 @@ def _override_value(key: str, text: str) -> Any:
     is_mapping = text.startswith("{") and text.endswith("}")
     has_no_schema = ".options." in key
     if text == "null" or is_list or is_mapping or has_no_schema:
-        return _parse(text, f"the value of {key}")
+        return _parse(text, f"the value of {key}", key)
     return text
 
 

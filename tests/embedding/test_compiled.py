@@ -86,12 +86,12 @@ def test_a_keyed_jagged_tensor_and_its_prefetch(device):
     assert_same(run(whole), run(eager))
 
 
-@pytest.mark.parametrize("recomputed", [False, True])
-def test_two_lookups_with_learnt_weights(device, recomputed):
+@pytest.mark.parametrize(("learnt", "recomputed"), [(False, False), (True, False), (True, True)])
+def test_two_lookups_are_two_updates(device, learnt, recomputed):
     def run(wrap):
         tbe = make_module(device, "mixed")
         batches = [random_batch(seed, device, weighted=True) for seed in range(2)]
-        weights = [batch.weights.requires_grad_() for batch in batches]
+        weights = [batch.weights.requires_grad_(learnt) for batch in batches]
 
         def both():
             return (batches[0].forward(tbe).sin() * batches[1].forward(tbe).cos()).sum()
@@ -99,6 +99,7 @@ def test_two_lookups_with_learnt_weights(device, recomputed):
         model = wrap(lambda: checkpoint(both, use_reentrant=False) if recomputed else both())
         for _ in range(2):
             model().backward()
+        assert tbe.step == 4
         return [each.grad for each in weights], snapshot(tbe)
 
     assert_close(run(lambda function: whole(function, "inductor")), run(eager))

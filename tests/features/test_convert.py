@@ -104,6 +104,8 @@ def test_booleans_are_the_same_ids_in_every_spelling():
         ("[  7 100\n  8]", " ", [7, 100, 8]),
         ("['new york', \"it's\"]", ",", ["new york", "it's"]),
         ("[new york, 7 eleven]", ",", ["new york", "7 eleven"]),
+        ("[ 1. 20. nan]", " ", [1, 20]),
+        ("(not set)", " ", ["(not", "set)"]),
         ("(no genres listed)", "|", ["(no genres listed)"]),
         ("N/A", "/", []),
     ],
@@ -126,6 +128,7 @@ def test_lists_as_they_are_printed(text, separator, expected):
         ("['a,b', 'c']", ",", "is not one id"),
         ("[1 2 ... 9]", " ", "'...' is not one id"),
         ("[np.int64(7)]", ",", "is not one id"),
+        ("[1.e+05 2.e+00]", " ", "is not one id"),
         ("{7,8}", ",", "in other brackets"),
         ("(7, 8)", ",", "in other brackets"),
     ],
@@ -147,10 +150,12 @@ def test_padding_is_dropped_if_it_is_named_and_reported_if_not(column, ids):
         assert len(bags(column, ids=ids, separator="|")[0]) > 2
 
 
-def test_a_missing_number_is_missing_in_every_spelling():
-    for column in [-1, 2], [-1.0, 2.0], ["-1", "2"], [" -1.0", "2"]:
-        assert dense(column, missing=("-1",)) == [0, 2]
-        assert bags(column, missing=("-1",)) == [[0], [row_of("2")]]
+@pytest.mark.parametrize("word", ["7", "7.0", "007"])
+def test_a_missing_number_is_missing_in_every_spelling(word):
+    for column in [7, 70], [7.0, 70.0], ["7", "70"], [" 7.0", "070"], ["0007", "70"]:
+        assert dense(column, missing=(word,)) == [0, 70]
+        assert bags(column, missing=(word,)) == [[0], [row_of("70")]]
+        assert bags(column, missing=(word,), ids="modulo") == [[], [70]]
 
 
 def test_with_decimal_commas_a_point_separates_only_thousands():

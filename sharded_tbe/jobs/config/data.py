@@ -14,8 +14,8 @@ CRITEO_DENSE = [f"I{i}" for i in range(1, 14)]
 CRITEO_COLUMNS = ["label", *CRITEO_DENSE, *(f"C{i}" for i in range(1, 27))]
 MISSING_WORDS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
 
-# Text that YAML may have taken for a whole number, as it does -1.
-Word = Annotated[str, BeforeValidator(lambda word: str(word) if type(word) is int else word)]
+# Text, for which a number may stand.
+Word = Annotated[str, BeforeValidator(lambda x: str(x) if type(x) in (int, float) else x)]
 
 
 class FeatureConfig(Section):

@@ -35,8 +35,8 @@ def differences(source: Files, config: DataConfig) -> Iterator[str]:
         yield "a point that cannot separate thousands, as in 0.125, is now a decimal point"
     features = source.files[0].loader.recipe.sparse
     for feature in features:
-        if feature.separator and feature.missing:
-            yield f"the words of data.missing are now dropped from the lists of {feature.name!r}"
+        if feature.separator:
+            yield f"missing words are now dropped from the lists of {feature.name!r}, and `7.` is 7"
     sample = _first_rows(source)
     for feature in features:
         if feature.column in sample.schema.names and _has_booleans(sample[feature.column], feature):

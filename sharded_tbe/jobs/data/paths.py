@@ -11,6 +11,9 @@ from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.jobs.data.formats import npy, parquet
 
 HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_SPARKS_OWN = re.compile(
+    r"_(SUCCESS|temporary|delta_log|(common_|spark_)?metadata|(started|committed)_\w+)"
+)
 # Tables of these kinds keep the files of deleted and replaced rows, and list the others in a log.
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
@@ -48,25 +51,26 @@ def data_bytes(files: list[Path]) -> int:
 
 def partitions_of(path: Path) -> dict[str, str | None]:
     """The columns that folders such as `day=3` give a file, as Spark and Hive write them."""
-    pairs = (folder.split("=", 1) for folder in path.absolute().parent.parts if "=" in folder)
+    pairs = (folder.split("=", 1) for folder in path.parent.parts if "=" in folder)
     return {unquote(name): None if value == HIVE_NULL else unquote(value) for name, value in pairs}
 
 
 def _matches(path: Path) -> list[Path]:
-    """A bare `*` passes over what a directory does. Any other pattern gets all that it matches."""
+    """A bare `*` passes over Spark's own files. Any other pattern gets all that it matches."""
     if path.exists():
         return [path]
     spelt_out = [part for part in path.parts if part.strip("*")]
 
     def is_meant(name: str) -> bool:
-        return not _is_marker(name) or any(fnmatch.fnmatchcase(name, part) for part in spelt_out)
+        is_spelt_out = any(fnmatch.fnmatchcase(name, part) for part in spelt_out)
+        return is_spelt_out or not _SPARKS_OWN.fullmatch(name)
 
     matches = map(Path, glob.glob(str(path), recursive=True))
     return [match for match in matches if all(map(is_meant, match.parts))]
 
 
-def _is_marker(name: str) -> bool:
-    """Whether a name is hidden, or is one of Spark's own, such as _SUCCESS."""
+def _is_hidden(name: str) -> bool:
+    """Whether Spark and Hive pass over a name in a directory."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
@@ -81,7 +85,7 @@ def _within(path: Path) -> list[Path]:
                 "replaced may be trained on: write the table out as plain Parquet to avoid that",
                 stacklevel=1,
             )
-    children = (child for child in path.iterdir() if not _is_marker(child.name))
+    children = (child for child in path.iterdir() if not _is_hidden(child.name))
     return [file for child in children for file in _within(child)]
 
 

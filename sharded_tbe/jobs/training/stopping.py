@@ -26,6 +26,7 @@ class Stopping:
     def __init__(self, ranks: Ranks, requests: StopRequests) -> None:
         self._ranks, self._requests = ranks, requests
         self._failure: Exception | None = None
+        self._signal: signal.Signals | None = None  # The one that the last check found.
         self._polls, self._polls_per_check = 0, 1
         self._checked_at = time.monotonic()
 
@@ -36,11 +37,11 @@ class Stopping:
         self._failure = self._failure or error
 
     def poll(self) -> signal.Signals | None:
-        """`check`, but only now and then."""
+        """What the last `check` has found. Now and then this makes a new one."""
         if self._ranks.size == 1:
             return self._requests.first
         self._polls += 1
-        return self.check() if self._polls >= self._polls_per_check else None
+        return self.check() if self._polls >= self._polls_per_check else self._signal
 
     def check(self) -> signal.Signals | None:
         """A signal that any rank has received. Raises the error of any that has failed."""
@@ -55,4 +56,5 @@ class Stopping:
             fitting = int(self._polls * CHECK_SECONDS * MICROSECONDS / max(elapsed, 1))
             self._polls_per_check = max(min(fitting, 2 * self._polls_per_check, MAX_POLLS), 1)
         self._polls, self._checked_at = 0, time.monotonic()
-        return signal.Signals(number) if number else None
+        self._signal = signal.Signals(number) if number else None
+        return self._signal

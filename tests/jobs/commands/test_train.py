@@ -66,6 +66,16 @@ def test_a_job_moves_to_two_ranks_and_still_trains_as_plain_torch_does(tmp_path)
     assert_matches_torch(job)
 
 
+@pytest.mark.slow
+def test_an_interleaved_job_on_processes_resumes_on_two_ranks(tmp_path):
+    pytest.importorskip("torchrec")
+    reading = "data.interleave=4", "data.processes=1"
+    train(small_job(tmp_path, *reading, "train.max_steps=3"))
+    done = torchrun(write_config(tmp_path), *reading)
+    assert done.returncode == 0, done.stderr
+    assert_matches_torch(small_job(tmp_path, *reading))
+
+
 @pytest.mark.parametrize("engine", OURS)
 def test_a_frozen_table(tmp_path, engine):
     job = small_job(tmp_path, on(engine), "tables.user.frozen=true")

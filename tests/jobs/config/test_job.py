@@ -75,6 +75,16 @@ def test_names_and_numbers_read_as_they_look(tmp_path):
     assert job.feature_rows == {"no": 1_000_000, "07": 2000}
 
 
+def test_the_words_for_missing_values_stay_as_they_were_typed(tmp_path):
+    words = ["007", "0x10", "-1.50", "NULL", "no"]
+    typed = f"[{', '.join(words)}]"
+    text = f"data: {{missing: {typed}}}\ntables: {{a: {{rows: 5}}}}"
+    options = "model={type: 'm:M', options: {missing: [1], separator: ~}}"
+    job = load_text(tmp_path, text, f"data.features.a.missing={typed}", options)
+    assert job.data.missing == job.data.feature("a").missing == words
+    assert job.model.options == {"missing": [1], "separator": None}
+
+
 def test_leading_zeros_are_not_octal_and_colons_are_not_base_60(tmp_path):
     text = "data: {batch_size: 0512, label: 1:30, seed: 0x10}\ntables: {a: {rows: 089}}"
     job = load_text(tmp_path, text)

@@ -23,6 +23,16 @@ def test_ranks_compare_notes_twice_a_second(monkeypatch, step_seconds, polls_per
     assert [b - a for a, b in itertools.pairwise(checks[-3:])] == [polls_per_check] * 2
 
 
+def test_a_signal_that_a_check_before_a_report_finds_stops_the_job():
+    requests = SimpleNamespace(first=None)
+    agreement = stopping.Stopping(SimpleNamespace(size=2, maximum=lambda notes: notes), requests)
+    for _ in range(100):
+        agreement.poll()
+    requests.first = signal.SIGTERM
+    agreement.check()
+    assert agreement.poll() == signal.SIGTERM
+
+
 JOB = """
 device: cpu
 data: {format: csv, batch_size: 8, processes: 1}

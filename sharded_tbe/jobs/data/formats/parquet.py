@@ -98,6 +98,7 @@ class ParquetFile:
                         return
                     if span := overlap(rows, first, len(batch)):
                         batch = batch.select(names).rename_columns(list(self._names))
+                        batch = _with_wide_codes(batch)
                         row_bytes = batch.get_total_buffer_size() // len(batch)
                         yield Chunk(span, partial(_select, batch, first), self.loader, row_bytes)
                     first += len(batch)
@@ -122,6 +123,21 @@ class ParquetFile:
 def _select(batch: pa.RecordBatch, first: int, which: np.ndarray) -> DecodedRows:
     rows = batch.slice(which[0], len(which)) if is_consecutive(which) else batch.take(which)
     return DecodedRows(rows, first + which)
+
+
+def _with_wide_codes(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Categories with 32-bit codes, so that those of several row groups can be joined."""
+
+    def widened(kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_dictionary(kind):
+            return pa.dictionary(pa.int32(), kind.value_type)
+        if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+            items = widened(kind.value_type)
+            return kind if items == kind.value_type else pa.large_list(items)
+        return kind
+
+    schema = pa.schema([field.with_type(widened(field.type)) for field in batch.schema])
+    return batch if schema == batch.schema else batch.cast(schema)
 
 
 def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:

@@ -40,6 +40,28 @@ def test_a_files_own_column_wins_over_its_folder(tmp_path):
     assert ids(tmp_path, ["id"], ids="modulo") == [[[6]]]
 
 
+def test_the_working_directory_gives_no_columns(tmp_path, monkeypatch):
+    write(tmp_path / "id=5/a.parquet", user=[6])
+    monkeypatch.chdir(tmp_path / "id=5")
+    with pytest.raises(ValueError, match="there is no column 'id'"):
+        ids("a.parquet", ["user", "id"])
+
+
+def test_a_star_matches_a_users_file_whose_name_starts_with_an_underscore(tmp_path):
+    write(tmp_path / "_a.parquet", id=[6])
+    assert ids(tmp_path / "*", ["id"], ids="modulo") == [[[6]]]
+
+
+def test_categories_whose_codes_are_narrow_differ_between_row_groups(tmp_path):
+    category = pa.dictionary(pa.int8(), pa.string(), ordered=True)
+    schema = pa.schema({"label": pa.int8(), "id": category, "tags": pa.list_(category)})
+    texts = [f"category {i}" for i in range(200)]
+    with pq.ParquetWriter(tmp_path / "a.parquet", schema) as writer:
+        for part in texts[:100], texts[100:]:
+            writer.write_table(pa.table([[1] * 100, part, [[x] for x in part]], schema=schema))
+    assert ids(tmp_path, ["id", "tags"]) == [[[row_of(text)]] * 2 for text in texts]
+
+
 def test_a_table_with_a_log_draws_a_warning(tmp_path):
     write(tmp_path / "a.parquet", id=[6])
     (tmp_path / "_delta_log").mkdir()

@@ -63,6 +63,7 @@ def test_compression_encodings_and_decimal_commas(read_csv):
     for suffix, module in ("gz", gzip), ("bz2", bz2), ("xz", lzma):
         assert read_csv(module.compress(CLEAN.encode()), f"a.csv.{suffix}") == EXPECTED
     assert read_csv(pa.compress(CLEAN.encode(), "zstd", asbytes=True), "a.csv.zst") == EXPECTED
+    assert read_csv(gzip.compress(CLEAN.encode()) + bytes(512), "a.csv.gz") == EXPECTED
     halves = (gzip.compress(half.encode()) for half in (CLEAN[:30], CLEAN[30:]))
     assert read_csv(b"".join(halves), "a.csv.gz") == EXPECTED
     for encoding in "utf-16", "cp1252":
@@ -94,8 +95,8 @@ def test_points_that_may_separate_thousands_need_a_setting(read_csv):
         ("1,2,1\xa0024,x", ", column 'user': .* spreadsheet"),
         ('1,2,"1,024",x', ", column 'user': .* spreadsheet"),
         ('1,2,3,"x', ": a quote is not closed"),
-        ('1,2,3,"x" y', ": a value has text outside its quotes"),
-        ('1,2,3, "x"', ": a value has text outside its quotes"),
+        ('1,2,3,"x" y', ": a value has text or spaces outside its quotes"),
+        ('1,2,3, "x"', ": a value has text or spaces outside its quotes"),
         ('1,2,3,"x\n0,2,3,y"', ": a quote here would make one row of 2 lines"),
         ("1,2,3,\udcc5", ": this is not utf-8 text. Set data.encoding"),
     ],
@@ -153,6 +154,11 @@ def test_stray_quotes_are_text_or_enclose_a_value_as_the_setting_says(read_csv):
 
 def test_quotes_in_an_unused_column_need_not_be_well_formed(read_csv):
     assert read_csv(CLEAN.replace("\n", ',"best" 27" screen\n')) == EXPECTED
+
+
+def test_a_long_quoted_value_after_a_padded_label(read_csv):
+    content = f'label,price,user,city,note\n 1,2.5,3,Oslo,"{"x" * 200_000}"\n'
+    assert read_csv(content) == EXPECTED[:1]
 
 
 def test_a_partition_column_of_text_files(tmp_path):

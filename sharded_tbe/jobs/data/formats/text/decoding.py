@@ -1,9 +1,11 @@
 """A text file as bytes of UTF-8, whatever its compression and its encoding."""
 
+import gzip
 import io
 import lzma
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -27,7 +29,6 @@ def is_seekable(path: Path, encoding: str) -> bool:
 @contextmanager
 def open_text(path: Path, encoding: str, offset: int = 0) -> Iterator[io.BufferedReader]:
     """The text, from `offset` bytes into it."""
-    suffix = path.suffix.lower()
     try:
         with ExitStack() as stack:
             if is_seekable(path, encoding):
@@ -35,16 +36,31 @@ def open_text(path: Path, encoding: str, offset: int = 0) -> Iterator[io.Buffere
                 file.seek(offset)
                 yield file
                 return
-            source = stack.enter_context(lzma.open(path)) if suffix == ".xz" else os.fspath(path)
-            stream = stack.enter_context(pa.input_stream(source, _ARROW_CODECS.get(suffix)))
+            stream = stack.enter_context(_decompressed(path))
             stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
             while offset and (skipped := stream.read_buffer(min(offset, _SKIP_BYTES)).size):
                 offset -= skipped
             yield stack.enter_context(io.BufferedReader(stream, _BUFFER_BYTES))
     except UnicodeError as error:
         raise InvalidValueError(f"{path} is not {encoding} text: {error}") from None
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InvalidValueError(f"{path} cannot be read: {error}") from None
+
+
+def _decompressed(path: Path) -> pa.NativeFile:
+    suffix = path.suffix.lower()
+    if suffix == ".xz":
+        return pa.PythonFile(lzma.LZMAFile(path), "r")
+    if suffix == ".gz" and _ends_in_zeros(path):
+        return pa.PythonFile(gzip.GzipFile(path), "r")
+    return pa.input_stream(os.fspath(path), _ARROW_CODECS.get(suffix))
+
+
+def _ends_in_zeros(path: Path) -> bool:
+    """Tape archives and some transfers pad a file, which gzip allows and Arrow does not."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4, 0))
+        return not any(file.read())
 
 
 def rest_of_line(file: io.BufferedReader) -> bytes:

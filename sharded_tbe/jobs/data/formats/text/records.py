@@ -159,7 +159,7 @@ def _row_pattern(dialect: Dialect, *, evident: bool) -> re.Pattern[bytes]:
     for place in dialect.places:
         cells[place] = rf'(?:{quoted} *| *(?:[^ "{delimiter}\n]{rest})?)'
     if evident and dialect.label is not None:
-        cells[dialect.label] = rf'(?:[{LABEL_STARTS}]{rest}|"[{LABEL_STARTS}][^"]*")'
+        cells[dialect.label] = rf'(?: *[{LABEL_STARTS}]{rest}|"[{LABEL_STARTS}][^"]*")'
     return re.compile(rf"^{delimiter.join(cells)}\n$".encode())
 
 
@@ -190,8 +190,9 @@ def _is_row(cells: list[str], record: bytes, line: int, dialect: Dialect) -> boo
             return False
         raise wrong_width(line, len(cells), dialect.width, dialect.layout)
     if has_quotes(record, dialect) and not _row_pattern(dialect, evident=False).fullmatch(record):
-        raise BadLineError(line, f"a value has text outside its quotes. {_QUOTES_HINT}")
-    if dialect.label is None or cells[dialect.label].startswith(tuple(LABEL_STARTS)):
+        cause = f"a value has text or spaces outside its quotes: remove them. {_QUOTES_HINT}"
+        raise BadLineError(line, cause)
+    if dialect.label is None or cells[dialect.label].lstrip(" ").startswith(tuple(LABEL_STARTS)):
         return True
     values = (cells[place].strip() for place in dialect.places)
     return any(value and value not in dialect.missing for value in values)
