@@ -35,11 +35,12 @@ class _BatchOwner:
     """Gives a batch up when the graph that might have run its backward pass is dropped."""
 
     def __init__(self, batch: InFlight, abandoned: deque[InFlight]) -> None:
-        self.batch = batch
         self._abandoned = abandoned
+        self.batch = batch
 
     def __del__(self) -> None:
-        if self.batch.prepared is not None:
+        # A KeyboardInterrupt may have cut `__init__` short.
+        if hasattr(self, "batch") and self.batch.prepared is not None:
             self._abandoned.append(self.batch)
 
 

@@ -175,7 +175,7 @@ def test_reading_runs_ahead_by_a_bounded_amount_and_stops_when_closed(monkeypatc
 
     def spy(self, selections):
         loaded.append(selections)
-        if len(loaded) == 3:
+        if len(loaded) >= 5:
             ahead.set()
         return load(self, selections)
 

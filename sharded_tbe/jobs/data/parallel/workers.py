@@ -75,7 +75,8 @@ class Workers:
         try:
             for item in items:
                 pending.append(executor.submit(function, item))
-                while pending and (len(pending) >= self.count + SPARE_RESULTS or pending[0].done()):
+                # One result leaves for each item that enters, so the workers never run dry.
+                if len(pending) >= self.count + SPARE_RESULTS:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()

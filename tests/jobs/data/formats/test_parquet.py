@@ -53,7 +53,7 @@ def test_a_star_matches_a_users_file_whose_name_starts_with_an_underscore(tmp_pa
 
 
 def test_categories_whose_codes_are_narrow_differ_between_row_groups(tmp_path):
-    category = pa.dictionary(pa.int8(), pa.string(), ordered=True)
+    category = pa.dictionary(pa.int8(), pa.string())
     schema = pa.schema({"label": pa.int8(), "id": category, "tags": pa.list_(category)})
     texts = [f"category {i}" for i in range(200)]
     with pq.ParquetWriter(tmp_path / "a.parquet", schema) as writer:

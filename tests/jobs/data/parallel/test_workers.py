@@ -1,3 +1,5 @@
+import itertools
+import operator
 import os
 import pickle
 import signal
@@ -11,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sharded_tbe.jobs.data import DataConfig, Dataset, pool, tasks
+from sharded_tbe.jobs.data.parallel.workers import SPARE_RESULTS, Workers
 from tests.jobs.data.support import open_data, read, rows_of
 
 pytestmark = pytest.mark.slow
@@ -40,6 +43,14 @@ def many_tasks(tmp_path, monkeypatch):
     monkeypatch.setattr(tasks, "TASK_BATCHES", 1)
     (tmp_path / "a.csv").write_text("label,id\n" + "".join(f"1,{i}\n" for i in range(500)))
     return open_data(tmp_path, ["id"], processes=2, batch_size=5, ids="modulo")
+
+
+def test_the_pool_stays_full_while_its_results_are_taken():
+    items = iter(range(20))
+    with Workers(3, use_processes=False) as workers:
+        for result in itertools.islice(workers.map(int, items), 10):
+            time.sleep(0.01)  # The consumer is the slower side.
+            assert 20 - operator.length_hint(items) == result + 3 + SPARE_RESULTS
 
 
 def test_workers_end_with_their_pass_or_with_the_block_that_keeps_them(many_tasks):

@@ -139,5 +139,5 @@ def _parse(text: pa.Buffer, dialect: Dialect, has_quotes: bool) -> pa.RecordBatc
             check_utf8=False,
         ),
     )
-    table = table.select(wanted).rename_columns(dialect.columns).combine_chunks()
+    table = table.select(wanted).rename_columns(list(dialect.columns)).combine_chunks()
     return table.to_batches()[0] if len(table) else pa.record_batch({})
