@@ -10,7 +10,13 @@ from torch.autograd.function import once_differentiable
 
 from sharded_tbe._util.compat.autograd import fast_apply, will_run
 from sharded_tbe.embedding.inputs import Request
-from sharded_tbe.embedding.passes import BackwardResult, Passes, Role, RunningPass
+from sharded_tbe.embedding.passes import (
+    BackwardResult,
+    Passes,
+    Role,
+    RunningPass,
+    is_under_fp16_autocast,
+)
 from sharded_tbe.embedding.step import Backward
 from sharded_tbe.kernels.batch import Ids, Segments
 from sharded_tbe.storage.inflight import InFlight
@@ -59,11 +65,15 @@ class Started(NamedTuple):
 
 
 def start(
-    passes: Passes, request: Request, leaves: Sequence[torch.Tensor], learns_weights: bool
+    passes: Passes,
+    request: Request,
+    leaves: Sequence[torch.Tensor],
+    learns_weights: bool,
+    under_fp16: bool,
 ) -> tuple[torch.Tensor, Started]:
     """The forward pass of a lookup that may have a backward pass."""
     trains = any(map(_REQUIRES_GRAD, leaves))
-    enclosing_pass = passes.note_training(learns_weights) if trains else None
+    enclosing_pass = passes.note_training(learns_weights, under_fp16) if trains else None
     out, batch = passes.guard.run(passes.runner.forward, request, True)
     assert batch is not None
     return out, Started(
@@ -112,7 +122,8 @@ class _Lookup(torch.autograd.Function):
         *leaves: torch.Tensor,
     ) -> torch.Tensor:
         _, _, learns_weights, *_ = ctx.needs_input_grad
-        out, ctx.started = start(passes, request, leaves, learns_weights)
+        under_fp16 = is_under_fp16_autocast(passes.device_type)
+        out, ctx.started = start(passes, request, leaves, learns_weights, under_fp16)
         ctx.save_for_backward(request.ids.indices, request.ids.offsets, sample_weights)
         return out
 

@@ -15,11 +15,10 @@ from torch import Tensor
 
 from sharded_tbe._util.compat.autograd import will_run
 from sharded_tbe.embedding import autograd
-from sharded_tbe.embedding.inputs import InputFormat
+from sharded_tbe.embedding.inputs import InputFormat, given_tensors
+from sharded_tbe.embedding.passes import is_under_fp16_autocast
 from sharded_tbe.embedding.runtime import Runtime
 from sharded_tbe.errors import InvalidStateError
-
-_FP16 = torch.float16
 
 
 class _Ticket(np.ndarray):
@@ -54,8 +53,6 @@ class CompiledEntry:
     def look_up(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Tensor:
         """The compiler traces this, with the arguments of `forward`."""
         checked = self._format.check(indices, offsets, sample_weights, sizes)
-        is_plain = isinstance(indices, Tensor)
-        given = [indices, offsets] if is_plain else [indices.values(), indices.offsets()]
         weights = checked.sample_weights
         weights = None if weights is None else weights.float()
         (leaf,) = self.leaves
@@ -68,21 +65,20 @@ class CompiledEntry:
             shape = [sum([sum(n) * dim for n, dim in zip(checked.sizes, self._dims, strict=True)])]
         if not self._format.pooled:
             shape = [checked.indices.numel(), max(self._dims)]
-        device = checked.indices.device.type
-        is_fp16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == _FP16
         out, _ = _forward(
             self._handle,
             leaf,
             checked.indices,
             checked.offsets,
             weights,
-            given,
+            list(given_tensors(indices, offsets)),
             flat_sizes,
             shape,
             self._dtype,
             torch.is_grad_enabled() and (learns_weights or leaf.requires_grad),
             learns_weights,
-            is_fp16,
+            # Compiled code runs without autocast, so only the trace can see it.
+            is_under_fp16_autocast(checked.indices.device.type),
         )
         return out
 
@@ -103,7 +99,7 @@ def _forward(
     dtype: torch.dtype,
     needs_backward: bool,
     learns_weights: bool,
-    under_fp16_autocast: bool,
+    under_fp16: bool,
 ) -> tuple[Tensor, Tensor]:
     """The output and a ticket. A prefetch is matched by the caller's own tensors, `given`."""
     entry = _ENTRIES.get(int(handle))
@@ -116,11 +112,9 @@ def _forward(
         request = runtime.parser.parse(indices, offsets, sample_weights, sizes)
         request = request._replace(given=tuple(given))
         if needs_backward:
-            # Compiled code runs without autocast, and a missing scaler must still draw its warning.
-            with torch.autocast(indices.device.type, _FP16, enabled=under_fp16_autocast):
-                out, ticket.started = autograd.start(
-                    runtime.passes, request, entry.leaves, learns_weights
-                )
+            out, ticket.started = autograd.start(
+                runtime.passes, request, entry.leaves, learns_weights, under_fp16
+            )
             _TICKETS[int(ticket[0])] = ticket
         else:
             out, _ = runtime.guard.run(runtime.runner.forward, request, False)

@@ -26,6 +26,12 @@ def check_vector(name: str, tensor: Any, dtypes: Sequence[torch.dtype]) -> None:
         )
 
 
+def given_tensors(indices: Any, offsets: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The caller's own indices and offsets, by which a prefetch is matched."""
+    is_plain = isinstance(indices, torch.Tensor)
+    return (indices, offsets) if is_plain else (indices.values(), indices.offsets())
+
+
 class Arguments(NamedTuple):
     """A batch in FBGEMM's layout, whose shapes and types agree with each other."""
 
@@ -147,8 +153,7 @@ class InputParser:
 
     def parse(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Request:
         checked = self.format.check(indices, offsets, sample_weights, sizes)
-        is_plain = isinstance(indices, torch.Tensor)
-        given = (indices, offsets) if is_plain else (indices.values(), indices.offsets())
+        given = given_tensors(indices, offsets)
         self._check_place("indices", checked.indices)
         self._check_place("offsets", checked.offsets)
         if (sample_weights := checked.sample_weights) is not None:

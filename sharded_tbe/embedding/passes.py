@@ -21,7 +21,6 @@ from sharded_tbe.embedding.guard import Guard
 from sharded_tbe.embedding.step import Backward, StepRunner
 from sharded_tbe.embedding.updates import UpdateState
 
-_FP16 = torch.float16
 _UNSCALED = (
     "TableBatchedEmbedding is training under fp16 autocast without a grad_scaler. Its backward "
     "pass updates the tables, so a scaled loss would scale that update too. Pass "
@@ -47,6 +46,11 @@ _RECOMPUTED = (
     "tables, so it read other weights than the first time. From now on their updates wait for the "
     "end of the pass"
 )
+
+
+def is_under_fp16_autocast(device_type: str) -> bool:
+    is_enabled = torch.is_autocast_enabled(device_type)
+    return is_enabled and torch.get_autocast_dtype(device_type) == torch.float16
 
 
 class BackwardResult(NamedTuple):
@@ -84,7 +88,7 @@ class Passes:
         self.runner = runner
         self.guard = guard
         self.updates = updates
-        self._device_type = runner.buffers.device.type
+        self.device_type = runner.buffers.device.type
         # Autograd's engine owns these, through its callbacks.
         self._running: WeakValueDictionary[int, RunningPass] = WeakValueDictionary()
         # Activation checkpointing reads rows in a backward pass, and so does the gradient of
@@ -97,12 +101,12 @@ class Passes:
     def delays_updates(self) -> bool:
         return self._rereads_rows or self.updates.enabled_scaling is not None
 
-    def note_training(self, learns_weights: bool) -> RunningPass | None:
+    def note_training(self, learns_weights: bool, under_fp16: bool) -> RunningPass | None:
         """Before a lookup that trains, warn of what would make its update wrong.
 
         Returns the backward pass that is repeating this lookup, if one is.
         """
-        updates, device = self.updates, self._device_type
+        updates = self.updates
         if updates.optimizer is None:
             if is_under_ddp():
                 self._warn(_SPARSE_UNDER_DDP)
@@ -110,7 +114,7 @@ class Passes:
         if updates.scaling is None:
             if updates.has_lost_scaler:
                 self._warn(_LOST_SCALER)
-            elif torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == _FP16:
+            elif under_fp16:
                 self._warn(_UNSCALED)
         if not updates.is_shard and dist.is_initialized() and dist.get_world_size() > 1:
             self._warn(_REPLICATED)

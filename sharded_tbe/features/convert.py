@@ -12,14 +12,14 @@ from sharded_tbe.features.recipe import Recipe
 from sharded_tbe.features.sparse import to_bags
 
 
-class Inputs(NamedTuple):
+class ModelInputs(NamedTuple):
     """What a model needs of some rows."""
 
     dense: np.ndarray  # float32 [rows, dense columns]
     sparse: list[Bags]  # One for each of the recipe's sparse features.
 
 
-def convert(recipe: Recipe, raw: pa.RecordBatch) -> Inputs:
+def convert(recipe: Recipe, raw: pa.RecordBatch) -> ModelInputs:
     """Follow a recipe. `raw` has its columns, of any Arrow type that can hold their values.
 
     Raises `BadValueError`, which has the column and the row of the first value that is of no use.
@@ -32,4 +32,4 @@ def convert(recipe: Recipe, raw: pa.RecordBatch) -> Inputs:
     for feature in recipe.sparse:
         with reading_column(feature.column, raw[feature.column]):
             sparse.append(to_bags(raw[feature.column], feature))
-    return Inputs(transformed(dense, recipe.dense).T.copy(), sparse)
+    return ModelInputs(transformed(dense, recipe.dense).T.copy(), sparse)

@@ -28,8 +28,7 @@ class TableRows(NamedTuple):
 
 
 def tidied(text: Text) -> Text:
-    """Ids without spaces around them or the `.0` of a whole number, and in one Unicode form."""
-    text = text.trimmed()
+    """Trimmed ids without the `.0` of a whole number, and in one Unicode form."""
     if not text.is_ascii:
         text = Text(pc.utf8_normalize(text.array, "NFD"))
     may_be_numbers = text.may_start_with("0123456789-\u2212")

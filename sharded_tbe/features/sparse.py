@@ -76,10 +76,8 @@ def _to_text(column: pa.Array, recipe: SparseRecipe) -> Text:
     if (tidy := ids.tidied(text)) is not text:
         text = tidy.without(recipe.missing)
     text = _without_numerals(text, recipe.missing)
-    if text.may_start_with(CAPITALIZED_BOOLEANS):
-        is_boolean = pc.is_in(text.array, pa.array(CAPITALIZED_BOOLEANS))
-        if is_boolean.true_count:
-            text = Text(pc.if_else(is_boolean, pc.ascii_lower(text.array), text.array))
+    if (is_boolean := text.find(CAPITALIZED_BOOLEANS)) is not None:
+        text = Text(pc.if_else(is_boolean, pc.ascii_lower(text.array), text.array))
     return text
 
 

@@ -65,12 +65,17 @@ class Text:
             return self
         return Text(pc.utf8_trim_whitespace(self.array))
 
+    def find(self, words: Collection[str]) -> pa.Array | None:
+        """Which values are among `words`, or None if none is."""
+        if not self.may_start_with(words):
+            return None
+        found = pc.is_in(self.array, pa.array(words, pa.string()))
+        return found if found.true_count else None
+
     def without(self, words: Collection[str]) -> "Text":
         """With null in place of `words`."""
-        if not self.may_start_with(words):
-            return self
-        found = pc.is_in(self.array, pa.array(words, pa.string()))
-        return Text(pc.if_else(found, NO_TEXT, self.array)) if found.true_count else self
+        found = self.find(words)
+        return self if found is None else Text(pc.if_else(found, NO_TEXT, self.array))
 
     def nonempty(self) -> pa.Array:
         """The array, with null in place of empty values."""

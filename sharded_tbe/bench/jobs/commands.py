@@ -19,7 +19,7 @@ from sharded_tbe._util.memory import core_limit
 from sharded_tbe.bench.jobs.workloads import CRITEO, JOBS
 
 if TYPE_CHECKING:
-    from sharded_tbe.bench.jobs.training import JobResult, Run
+    from sharded_tbe.bench.jobs.training import JobResult, JobRun
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 SCALE = 10
@@ -90,7 +90,7 @@ def _jobs_table(results: "list[JobResult]") -> Table:
     return table
 
 
-def _run_cells(run: "Run") -> list[str]:
+def _run_cells(run: "JobRun") -> list[str]:
     return [f"{run.rows_per_second:,.0f}", f"{run.start_up_seconds:.1f}"]
 
 
@@ -120,11 +120,12 @@ def readers(
         return
     table = Table("format", title=f"Criteo rows on {core_limit()} cores", box=None)
     columns = "rows", "file MiB", "rows/s", "pyarrow alone", "peak MiB", "in workers"
-    for name in *columns, f"CPU on {RANKS} ranks":
+    for name in *columns, f"CPU on {RANKS} ranks", "ratio to pyarrow":
         table.add_column(name, justify="right")
     for result in results:
         rates = result.rows_per_second, result.pyarrow_rows_per_second
         peaks = result.peak_bytes / 2**20, result.worker_bytes / 2**20
         counts = (f"{x:,.0f}" for x in (result.rows, result.file_bytes / 2**20, *rates, *peaks))
-        table.add_row(result.format, *counts, f"{result.rank_cpu_share:.0%}")
+        ratio = result.rows_per_second / result.pyarrow_rows_per_second
+        table.add_row(result.format, *counts, f"{result.rank_cpu_share:.0%}", f"{ratio:.2f}")
     Console().print(table)

@@ -28,7 +28,7 @@ LOSS_TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
-class Run:
+class JobRun:
     """What one `train` command measured."""
 
     engine: str
@@ -46,8 +46,8 @@ class JobResult:
 
     workload: str
     rows: int
-    ours: Run
-    fbgemm: Run | None
+    ours: JobRun
+    fbgemm: JobRun | None
 
     @property
     def ratio(self) -> float | None:
@@ -84,17 +84,17 @@ class Timer:
         self._report_steps = math.ceil((rows or workload.rows) / self._step_rows / REPORTS)
         self.rows = REPORTS * self._report_steps * self._step_rows
 
-    def ours(self) -> Run:
+    def ours(self) -> JobRun:
         return self._run("local", self.job.embeddings.cache_policy)
 
-    def fbgemm(self) -> Run:
+    def fbgemm(self) -> JobRun:
         # FBGEMM has no cache on a CPU.
         on_gpu = self.job.device != "cpu" and torch.cuda.is_available()
         policies = get_args(Policy) if on_gpu else [self.job.embeddings.cache_policy]
         runs = [self._run("fbgemm", policy) for policy in policies]
         return max(runs, key=lambda run: run.rows_per_second)
 
-    def _run(self, engine: str, policy: str) -> Run:
+    def _run(self, engine: str, policy: str) -> JobRun:
         output_dir = self._folder / f"{engine}-{policy}"
         settings = [f"engine={engine}", f"embeddings.cache_policy={policy}"]
         settings += [f"output_dir={output_dir}", f"train.log_every={self._report_steps}"]
@@ -108,7 +108,7 @@ class Timer:
         waits = (report["data_wait"] * each for report, each in zip(steady, seconds, strict=True))
         rate = len(steady) * report_rows / sum(seconds)
         warm_up_seconds = seconds_to_reports[WARM_UP_REPORTS - 1]
-        return Run(
+        return JobRun(
             engine=engine,
             cache_policy=policy,
             rows_per_second=rate,

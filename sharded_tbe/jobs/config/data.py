@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from sharded_tbe._util.documents import Section
-from sharded_tbe.features.recipe import IdMode
+from sharded_tbe.features.recipe import DecimalMark, DenseTransform, IdMode
 from sharded_tbe.jobs.config.fields import quoted, refuse_url
 
 MAX_BATCH_SIZE = 2**30
@@ -66,7 +66,7 @@ class DataConfig(Section):
     """The column that holds 0 or 1."""
     dense: list[str] | None = None
     """The numeric columns. By default I1-I13 for `criteo` and `npy`, and otherwise none."""
-    dense_transform: Literal["log", "none"] | None = None
+    dense_transform: DenseTransform | None = None
     """`log` is sign(x) log(1 + abs(x)), and the default but for `.npy` files."""
     ids: IdMode | None = None
     """How an id becomes a row. `hash`, the default, takes 7, 007 and 7.0 for one id. `verbatim`
@@ -81,7 +81,7 @@ class DataConfig(Section):
     join lines that look like rows is refused."""
     encoding: str = "utf-8"
     """The encoding of text files."""
-    decimal: Literal[".", ","] | None = None
+    decimal: DecimalMark | None = None
     """The decimal mark of dense values in text files. When left out it is the point, but a
     column whose points may all separate thousands is refused."""
     shuffle_rows: int = Field(default=0, ge=0, le=100_000_000)

@@ -54,5 +54,4 @@ def _has_booleans(column: pa.Array, feature: SparseRecipe) -> bool:
     values = decoded(column.flatten() if pa.types.is_nested(column.type) else column)
     if feature.ids != "hash" or not is_text(values):
         return False
-    text = Text.of(values).trimmed()
-    return text.without(CAPITALIZED_BOOLEANS) is not text
+    return Text.of(values).trimmed().find(CAPITALIZED_BOOLEANS) is not None

@@ -17,7 +17,7 @@ from sharded_tbe.jobs.data.batch import Batch
 from sharded_tbe.jobs.data.files import Files
 from sharded_tbe.jobs.data.formats.base import fold
 from sharded_tbe.jobs.data.order import Share
-from sharded_tbe.jobs.data.parallel.ahead import read_ahead
+from sharded_tbe.jobs.data.parallel.ahead import one_ahead, read_ahead
 from sharded_tbe.jobs.data.paths import data_bytes, find_files
 from sharded_tbe.jobs.data.pool import workers_for
 from sharded_tbe.jobs.data.rows import NO_END, Chunks, Source
@@ -149,7 +149,7 @@ class Dataset:
 
         is_empty = True
         # The caller's thread only takes finished batches from this one.
-        with closing(read_ahead([produce()], threads=1, budget=1, size=lambda _: 1)) as groups:
+        with closing(one_ahead(produce())) as groups:
             for group in groups:
                 is_empty = False
                 while group:
@@ -173,7 +173,7 @@ class Dataset:
                 windows = shuffled(
                     chunks, start, Shuffle(shuffle.window, seed), share, self._workers
                 )
-                chunks = read_ahead([windows], threads=1, budget=1, size=lambda _: 1)
+                chunks = one_ahead(windows)
             lanes.append(chunks)
         return lanes
 

@@ -1,6 +1,9 @@
 """Files as a source of rows."""
 
+import bisect
+import itertools
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
@@ -48,7 +51,7 @@ class Files:
         return [file for file in self.files if isinstance(file, TextFile)]
 
     def count(self) -> int:
-        rows = sum(self.sections())
+        rows = self._starts[-1]
         if not rows:
             others = " or in the files after it" if len(self.files) > 1 else ""
             raise InvalidValueError(f"there are no rows in {self.files[0].loader.path}{others}")
@@ -63,13 +66,19 @@ class Files:
             for file in self.files:
                 yield from file.streams(rows)
             return
+        # An interleaved pass asks for each section by itself, so this must not visit every file.
+        starts = self._starts
+        for number in range(bisect.bisect_right(starts, rows.start) - 1, len(self.files)):
+            if starts[number] >= rows.stop:
+                return
+            if wanted := overlap(rows, starts[number], starts[number + 1] - starts[number]):
+                yield from self.files[number].streams(wanted)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        """The number of each file's first row, and then the number of rows."""
         self._count_text()
-        first = 0
-        for file in self.files:
-            size = sum(file.sections())
-            if wanted := overlap(rows, first, size):
-                yield from file.streams(wanted)
-            first += size
+        return [0, *itertools.accumulate(sum(file.sections()) for file in self.files)]
 
     def _count_text(self) -> None:
         if uncounted := [file for file in self.text_files if file.extents is None]:

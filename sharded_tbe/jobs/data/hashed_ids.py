@@ -33,8 +33,8 @@ def hash_ids(
     if ids == "modulo" and pa.types.is_integer(column.type):
         found, present = rows_of_integers(column, rows)
     else:
-        text = Text.of(column) if ids == "verbatim" else tidied(Text.of(column))
-        if ids == "hash" and text.without(CAPITALIZED_BOOLEANS) is not text:
+        text = Text.of(column) if ids == "verbatim" else tidied(Text.of(column).trimmed())
+        if ids == "hash" and text.find(CAPITALIZED_BOOLEANS) is not None:
             warnings.warn(
                 "a job reads True and False in its files as booleans. To get their rows, pass "
                 "booleans, or 'true' and 'false'",

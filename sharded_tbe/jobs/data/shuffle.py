@@ -41,7 +41,7 @@ class Shuffle(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Group:
+class _Windows:
     """Whole windows."""
 
     # For each position that the rank holds, the place of its row among the rank's converted rows.
@@ -61,7 +61,7 @@ def shuffled(
 
 def _work(
     cursor: Cursor, start: int, shuffle: Shuffle, share: Share
-) -> Iterator[tuple[_Group, Picks | None]]:
+) -> Iterator[tuple[_Windows, Picks | None]]:
     first = start - start % shuffle.window
     group_rows = max(GROUP_ROWS // shuffle.window, 1) * shuffle.window
     while chunks := cursor.take(group_rows):
@@ -69,7 +69,7 @@ def _work(
         order = shuffle.order(first, size)
         is_wanted = np.zeros(size, bool)
         is_wanted[order[share.holds(first, size)]] = True
-        group = _Group((np.cumsum(is_wanted) - 1)[order], skipped=max(start - first, 0))
+        group = _Windows((np.cumsum(is_wanted) - 1)[order], skipped=max(start - first, 0))
         yield group, None  # The rank may have no row in the group.
         yield from ((group, picks) for picks in _picks(chunks, is_wanted))
         first += size
@@ -91,7 +91,9 @@ def _picks(chunks: list[Chunk], is_wanted: np.ndarray) -> Iterator[Picks]:
         yield picks
 
 
-def _convert(workers: Workers, work: tuple[_Group, Picks | None]) -> tuple[_Group, list[pa.Array]]:
+def _convert(
+    workers: Workers, work: tuple[_Windows, Picks | None]
+) -> tuple[_Windows, list[pa.Array]]:
     """The columns of converted rows: first the label and the dense values, then each feature."""
     group, picks = work
     if picks is None:
@@ -107,7 +109,7 @@ def _convert(workers: Workers, work: tuple[_Group, Picks | None]) -> tuple[_Grou
     return group, columns
 
 
-def _to_chunk(group: _Group, parts: list[list[pa.Array]]) -> Chunk:
+def _to_chunk(group: _Windows, parts: list[list[pa.Array]]) -> Chunk:
     columns = [_joined(pieces) for pieces in zip(*parts, strict=True)]
     window = pa.record_batch(columns, names=[str(i) for i in range(len(columns))])
 

@@ -17,7 +17,7 @@ from sharded_tbe.jobs.data.tasks import BatchArrays, BatchShape, BatchTask, Pick
 _DTYPES = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64}
 
 
-class _Plan:
+class _TaskBuilder:
     """The batches of one task, as they are gathered."""
 
     def __init__(self, shape: BatchShape) -> None:
@@ -67,8 +67,8 @@ def batches(
     pin_for: int | None,
 ) -> Generator[list[Batch], None, None]:
     """A rank's batches, a task's at a time. They are pinned for GPU `pin_for`, if there is one."""
-    plans = _plans([Cursor(lane) for lane in lanes], share, shape)
-    with closing(workers.map(partial(_run, workers, pin_for), plans)) as results:
+    builders = _builders([Cursor(lane) for lane in lanes], share, shape)
+    with closing(workers.map(partial(_run, workers, pin_for), builders)) as results:
         yield from results
 
 
@@ -81,24 +81,26 @@ def to_batch(arrays: BatchArrays, cut: Cut, pin_for: int | None = None) -> Batch
     return Batch(dense, labels, indices, offsets, lengths, cut.rows, cut.global_rows, cut.position)
 
 
-def _plans(cursors: list[Cursor], share: Share, shape: BatchShape) -> Iterator[_Plan]:
-    plan, position = _Plan(shape), share.start
+def _builders(cursors: list[Cursor], share: Share, shape: BatchShape) -> Iterator[_TaskBuilder]:
+    builder, position = _TaskBuilder(shape), share.start
     while True:
         lanes, cut = share.take(cursors, position)
         if not cut.global_rows:
             break
-        plan.add(lanes, cut)
+        builder.add(lanes, cut)
         position = cut.position
-        if plan.is_full:
-            yield plan
-            plan = _Plan(shape)
-    if plan.cuts:
-        yield plan
+        if builder.is_full:
+            yield builder
+            builder = _TaskBuilder(shape)
+    if builder.cuts:
+        yield builder
 
 
-def _run(workers: Workers, pin_for: int | None, plan: _Plan) -> list[Batch]:
-    results = workers.call(plan.task(), borrow=True)
-    return [to_batch(arrays, cut, pin_for) for arrays, cut in zip(results, plan.cuts, strict=True)]
+def _run(workers: Workers, pin_for: int | None, builder: _TaskBuilder) -> list[Batch]:
+    results = workers.call(builder.task(), borrow=True)
+    return [
+        to_batch(arrays, cut, pin_for) for arrays, cut in zip(results, builder.cuts, strict=True)
+    ]
 
 
 def _to_tensor(array: np.ndarray, pin: bool) -> torch.Tensor:

@@ -31,7 +31,7 @@ def test_both_formats_give_the_same_batches_and_are_measured(tmp_path):
 
 
 def test_losses_that_drift_apart_are_noticed():
-    ours = training.Run("local", "lfu", 3.0, 1.0, 0.0, losses=[0.5, 0.4])
+    ours = training.JobRun("local", "lfu", 3.0, 1.0, 0.0, losses=[0.5, 0.4])
     theirs = dataclasses.replace(ours, rows_per_second=2.0, losses=[0.5, 0.41])
     result = training.JobResult("any", 10, ours, theirs)
     assert (result.ratio, result.losses_agree) == (1.5, False)

@@ -86,10 +86,10 @@ class NpyFile:
 
     def __init__(self, path: Path, loader: FileLoader) -> None:
         self.loader = loader
-        paths = parts_of(path)
-        has_lists = paths[3].exists()
-        ids = _members(paths[3]) if has_lists else [_find_array(paths[2])]
-        labels, dense = _find_array(paths[0]), _find_array(paths[1])
+        labels_path, dense_path, sparse_path, lists_path = parts_of(path)
+        has_lists = lists_path.exists()
+        ids = _members(lists_path) if has_lists else [_find_array(sparse_path)]
+        labels, dense = _find_array(labels_path), _find_array(dense_path)
         arrays = [labels, dense, *ids]
         self._rows = labels.shape[0]
         if labels.shape[1] != 1 or any(array.shape[0] != self._rows for array in arrays):

@@ -47,7 +47,7 @@ class DecodedRows(NamedTuple):
         return f"row {self.numbers[index] + 1}"
 
 
-class _Group(NamedTuple):
+class _RowGroup(NamedTuple):
     """A row group."""
 
     number: int
@@ -62,12 +62,12 @@ class ParquetFile:
     def __init__(self, loader: FileLoader) -> None:
         self.loader = loader
         self._dictionaries: list[str] = []
-        self._groups: list[_Group] = []
+        self._groups: list[_RowGroup] = []
         with self._open() as file:
             names, first = file.schema_arrow.names, 0
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
-                self._groups.append(_Group(number, first, group.num_rows, group.total_byte_size))
+                self._groups.append(_RowGroup(number, first, group.num_rows, group.total_byte_size))
                 first += group.num_rows
             self._dictionaries = _repetitive_columns(file.metadata)
         places = loader.find_columns(names, loader.path)
@@ -77,7 +77,7 @@ class ParquetFile:
         return [group.rows for group in self._groups]
 
     def streams(self, rows: range) -> Iterator[Chunks]:
-        groups: list[_Group] = []
+        groups: list[_RowGroup] = []
         for group in self._groups:
             if overlap(rows, group.first, group.rows):
                 groups.append(group)
@@ -87,7 +87,7 @@ class ParquetFile:
         if groups:
             yield self._chunks(groups, rows)
 
-    def _chunks(self, groups: list[_Group], rows: range) -> Chunks:
+    def _chunks(self, groups: list[_RowGroup], rows: range) -> Chunks:
         names = list(self._names.values())
         with self._open() as file:
             for group in groups:

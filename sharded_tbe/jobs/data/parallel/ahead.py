@@ -37,6 +37,11 @@ def read_ahead(
         reader.stop()
 
 
+def one_ahead(stream: Stream[T]) -> Stream[T]:
+    """The items of `stream`, which makes the next one on a thread of its own."""
+    return read_ahead([stream], threads=1, budget=1, size=lambda _: 1)
+
+
 @dataclass
 class _Queue(Generic[T]):
     """What one stream has produced and the consumer has not taken."""

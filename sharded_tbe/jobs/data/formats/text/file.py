@@ -19,7 +19,7 @@ from sharded_tbe.jobs.data.formats.base import FileLoader
 from sharded_tbe.jobs.data.formats.text import records
 from sharded_tbe.jobs.data.formats.text.blocks import Block, Count, Extent, TextRows
 from sharded_tbe.jobs.data.formats.text.decoding import is_seekable, open_text, rest_of_line
-from sharded_tbe.jobs.data.formats.text.header import Header, line_error, read_header
+from sharded_tbe.jobs.data.formats.text.header import TextHeader, line_error, read_header
 from sharded_tbe.jobs.data.formats.text.records import BadLineError
 from sharded_tbe.jobs.data.parallel.workers import Workers
 from sharded_tbe.jobs.data.rows import NO_END, Chunk, Chunks, overlap
@@ -62,7 +62,7 @@ class TextFile:
         if self._header:
             yield self._chunks(self._header, rows)
 
-    def count_blocks(self, part: int = 0, parts: int = 1) -> Generator[Extent, None, None]:
+    def count_blocks(self, part: int, parts: int) -> Generator[Extent, None, None]:
         """The extents in one of `parts` equal parts of the file, which must then be seekable.
 
         A part may start or end inside quotes. That one or the one before it then raises.
@@ -73,14 +73,14 @@ class TextFile:
             for _, extent in counted:
                 yield extent
 
-    def _part_start(self, header: Header, part: int, parts: int) -> int:
+    def _part_start(self, header: TextHeader, part: int, parts: int) -> int:
         if part in (0, parts):
             return NO_END if part else header.start.offset
         offset = max(self.size * part // parts, header.start.offset)
         with open_text(self.loader.path, self._encoding, offset) as file:
             return offset + len(rest_of_line(file))
 
-    def _chunks(self, header: Header, rows: range) -> Chunks:
+    def _chunks(self, header: TextHeader, rows: range) -> Chunks:
         if self.extents is None:
             first, line, blocks = 0, header.start.line, self._counted_once(header)
         else:
@@ -98,7 +98,7 @@ class TextFile:
                 if first >= rows.stop:
                     return
 
-    def _known(self, header: Header, offset: int, extents: list[Extent]) -> Counted:
+    def _known(self, header: TextHeader, offset: int, extents: list[Extent]) -> Counted:
         """Blocks that have been counted before."""
         with open_text(self.loader.path, self._encoding, offset) as file:
             for extent in extents:
@@ -106,7 +106,7 @@ class TextFile:
                 yield Block(self.loader.path, header.dialect, offset, extent.size, data), extent
                 offset += extent.size
 
-    def _counted_once(self, header: Header) -> Counted:
+    def _counted_once(self, header: TextHeader) -> Counted:
         """All blocks, counted on the way. The file remembers the counts if it gets to its end."""
         extents = []
         with closing(self._counted(header, header.start.offset, NO_END)) as counted:
@@ -115,7 +115,7 @@ class TextFile:
                 yield block, extent
         self.extents = extents
 
-    def _counted(self, header: Header, start: int, stop: int) -> Counted:
+    def _counted(self, header: TextHeader, start: int, stop: int) -> Counted:
         """Blocks of whole records, counted by all workers at once."""
         line, unfinished = header.start.line, None
         with (
@@ -141,7 +141,7 @@ class TextFile:
         return block, self._workers.call(Count(block))
 
     def _cut(
-        self, header: Header, start: int, stop: int, size: int
+        self, header: TextHeader, start: int, stop: int, size: int
     ) -> Generator[Block, None, None]:
         """Blocks of whole lines, of about `size` bytes."""
         with open_text(self.loader.path, self._encoding, start) as file:
@@ -157,7 +157,7 @@ class TextFile:
                 yield Block(self.loader.path, header.dialect, start, end - start, data)
                 start = end
 
-    def _refuse_thousands(self, header: Header) -> None:
+    def _refuse_thousands(self, header: TextHeader) -> None:
         """Raise if a dense column begins with values such as 12, 987 and 3.168, and no others."""
         recipe = self.loader.recipe.dense
         columns = [name for name in recipe.columns if name in header.dialect.columns]
@@ -177,7 +177,7 @@ class TextFile:
                     "or to '.' if not"
                 )
 
-    def _sample(self, header: Header) -> TextRows | None:
+    def _sample(self, header: TextHeader) -> TextRows | None:
         """The first rows, if there are any."""
         with closing(self._cut(header, header.start.offset, NO_END, SAMPLE_BYTES)) as blocks:
             block = next(blocks, None)

@@ -22,7 +22,7 @@ class Mark(NamedTuple):
     offset: int
 
 
-class Header(NamedTuple):
+class TextHeader(NamedTuple):
     """How a file's rows are written, and where the first of them is."""
 
     dialect: Dialect
@@ -42,7 +42,7 @@ def line_error(loader: FileLoader, first_line: int, error: BadLineError) -> Inva
     return InvalidValueError(f"{loader.path}, line {first_line + error.line}: {error.cause}")
 
 
-def read_header(loader: FileLoader, config: DataConfig) -> Header | None:
+def read_header(loader: FileLoader, config: DataConfig) -> TextHeader | None:
     """None for a file without a line, as some parts of a job's output are."""
     lines = _top_lines(loader, config)
     if not lines:
@@ -73,7 +73,7 @@ def read_header(loader: FileLoader, config: DataConfig) -> Header | None:
         quotes=config.quotes,
         layout=_CRITEO_LAYOUT if is_criteo else "",
     )
-    return Header(dialect, start)
+    return TextHeader(dialect, start)
 
 
 def _top_lines(loader: FileLoader, config: DataConfig) -> list[_Line]:

@@ -14,6 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sharded_tbe.features.arrays import to_numpy
+
 MAX_LINE_BYTES = 2**26
 DELIMITERS = "\t,;|"
 NEWLINE = ord("\n")
@@ -107,7 +109,7 @@ def find_records(data: bytes, dialect: Dialect) -> Records:
         bounds = line_bounds(data)
         pattern = _row_pattern(dialect, evident=True).pattern.decode()
         matches = pc.match_substring_regex(spans_of(data, bounds), pattern)
-        is_row = matches.to_numpy(zero_copy_only=False).copy()
+        is_row = to_numpy(matches).copy()
     else:
         bounds, is_row = _evident_rows_without_quotes(data, dialect)
     lengths = np.diff(bounds)
