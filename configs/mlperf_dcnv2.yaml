@@ -70,5 +70,5 @@ optimizer:
   tables: {name: rowwise_adagrad, lr: 0.004}   # MLPerf's Adagrad would double the memory
   dense: {name: adagrad, lr: 0.004}
 
-train: {precision: tf32, eval_every: 500}
+train: {precision: tf32, compile: true, eval_every: 500}
 checkpoint: {every: 500}

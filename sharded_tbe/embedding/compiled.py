@@ -109,7 +109,7 @@ def _forward(
     features = runtime.parser.format.feature_count
     sizes = None if flat_sizes is None else np.reshape(flat_sizes, (features, -1)).tolist()
     with runtime.guard.turn, runtime.guard.on_device():
-        request = runtime.parser.parse(indices, offsets, sample_weights, sizes)
+        request = runtime.request(indices, offsets, sample_weights, sizes)
         request = request._replace(given=tuple(given))
         if needs_backward:
             out, ticket.started = autograd.start(

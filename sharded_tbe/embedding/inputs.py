@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sharded_tbe._util.compat import current_stream_handle
-from sharded_tbe.errors import InvalidTypeError, InvalidValueError
+from sharded_tbe.errors import InvalidStateError, InvalidTypeError, InvalidValueError
 from sharded_tbe.kernels.batch import BatchSizes, Ids, Segments, cut_into_segments
 from sharded_tbe.kernels.layout import Layout
 
@@ -149,9 +149,12 @@ class InputParser:
             feature_names=None if names is None else list(names),
             pooled=layout.pooling != "none",
         )
-        self._segments: dict[Hashable, Segments] = {}
+        self._segments: dict[tuple[BatchSizes, int | None], Segments] = {}
+        self._captured_segments: dict[BatchSizes, Segments] = {}  # Graphs have their addresses.
 
-    def parse(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Request:
+    def parse(
+        self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any, is_captured: bool = False
+    ) -> Request:
         checked = self.format.check(indices, offsets, sample_weights, sizes)
         given = given_tensors(indices, offsets)
         self._check_place("indices", checked.indices)
@@ -159,7 +162,8 @@ class InputParser:
         if (sample_weights := checked.sample_weights) is not None:
             self._check_place("per_sample_weights", sample_weights)
             sample_weights = sample_weights.float().contiguous()
-        segments = self._segments_for(checked.sizes)
+        find_segments = self._segments_for_graph if is_captured else self._segments_for
+        segments = find_segments(checked.sizes)
         ids = Ids(checked.indices.contiguous(), checked.offsets.contiguous(), segments)
         return Request(ids, sample_weights, given, checked.sizes)
 
@@ -182,3 +186,14 @@ class InputParser:
                 del self._segments[next(iter(self._segments))]
             segments = self._segments[key] = cut_into_segments(self._layout, sizes, self._device)
         return segments
+
+    def _segments_for_graph(self, sizes: BatchSizes) -> Segments:
+        """Nothing can be uploaded during a capture, so this takes what a warm-up has left."""
+        if sizes not in self._captured_segments:
+            found = [each for (known, _), each in self._segments.items() if known == sizes]
+            if not found:
+                raise InvalidStateError(
+                    f"warm up before the capture: the module has had no batch of size {sizes} yet"
+                )
+            self._captured_segments[sizes] = found[0]
+        return self._captured_segments[sizes]

@@ -10,6 +10,7 @@ import torch
 from sharded_tbe._util.checks import check_count
 from sharded_tbe._util.devices import Device, on_device, resolve_device
 from sharded_tbe.embedding.autograd import look_up
+from sharded_tbe.embedding.capturing import cannot_capture
 from sharded_tbe.embedding.options import ModuleOptions
 from sharded_tbe.embedding.persistence import PersistentTables
 from sharded_tbe.embedding.scaling import LossScaling
@@ -108,11 +109,7 @@ class TableBatchedEmbedding(PersistentTables):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        if type(optimizer) is not type(self.optimizer):
-            raise InvalidValueError(
-                f"{optimizer!r} cannot replace {self.optimizer!r}: its class differs"
-            )
-        self._updates.optimizer = optimizer
+        self._updates.set_optimizer(optimizer)
 
     @property
     def grad_scaler(self) -> torch.amp.GradScaler | None:
@@ -144,7 +141,7 @@ class TableBatchedEmbedding(PersistentTables):
             return _uncompiled_forward(self, indices, offsets, per_sample_weights, sizes)
         runtime = self._runtime
         with runtime.guard.turn, runtime.guard.on_device():
-            request = runtime.parser.parse(indices, offsets, per_sample_weights, sizes)
+            request = runtime.request(indices, offsets, per_sample_weights, sizes)
             out = look_up(runtime.passes, request, self._checked_leaves())
             runtime.after_forward()
         return out
@@ -159,6 +156,8 @@ class TableBatchedEmbedding(PersistentTables):
         """Prepare a batch and fetch its rows on side streams, for a forward of the same tensors."""
         runtime = self._runtime
         with runtime.guard.turn, runtime.guard.on_device():
+            if runtime.capturing.is_active():
+                raise cannot_capture("prefetch", "leave it out, as the graph has no use for it")
             request = runtime.parser.parse(indices, offsets, None, batch_size_per_feature_per_rank)
             runtime.guard.run(runtime.runner.prefetch, request)
 

@@ -107,6 +107,8 @@ class Passes:
         Returns the backward pass that is repeating this lookup, if one is.
         """
         updates = self.updates
+        if self.runner.capturing.is_active():
+            self.runner.capturing.begin_training()
         if updates.optimizer is None:
             if is_under_ddp():
                 self._warn(_SPARSE_UNDER_DDP)

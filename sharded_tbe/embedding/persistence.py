@@ -45,13 +45,12 @@ class PersistentTables(TrainableTables):
 
     @property
     def step(self) -> int:
-        """The number of updates applied."""
-        return self._updates.step
+        """The number of updates applied. After a capture, reading it waits for the device."""
+        return self._updates.read_step()
 
     @step.setter
     def step(self, step: int) -> None:
-        self._updates.step = check_count("step", step, 0, MAX_STEPS)
-        self._updates.summary = None
+        self._updates.set_step(check_count("step", step, 0, MAX_STEPS))
 
     @property
     def pending_gradients(self) -> int:

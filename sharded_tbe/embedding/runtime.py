@@ -1,12 +1,15 @@
 """Builds everything of a module that belongs to one device."""
 
+from typing import Any
+
 import torch
 
 from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe._util.memory import format_bytes
 from sharded_tbe.embedding.bounds import BoundsMonitor
+from sharded_tbe.embedding.capturing import Capturing, cannot_capture
 from sharded_tbe.embedding.guard import Guard
-from sharded_tbe.embedding.inputs import InputParser
+from sharded_tbe.embedding.inputs import InputParser, Request
 from sharded_tbe.embedding.options import ModuleOptions
 from sharded_tbe.embedding.passes import Passes
 from sharded_tbe.embedding.rows import RowAccess
@@ -33,6 +36,7 @@ class Runtime:
         state = {} if updates.optimizer is None else updates.optimizer.state
         plan = plan_memory(options.tables, layout, state, options.weights_dtype, options.cache)
         self.device = device
+        self._options = options
         self.storage = Storage(plan, device, options.host_dir, options.check_accesses)
         buffers, slots = self.storage.buffers, self.storage.slots
         cache = None if slots is None else RowCache(buffers, slots, options.cache.policy)
@@ -50,16 +54,42 @@ class Runtime:
                 plan, self.batches, logger, options.stats_interval, options.stats_reporter
             )
         faults = None if self.bounds_monitor is None else self.bounds_monitor.faults
-        self.runner = StepRunner(buffers, self.batches, updates, options.output_dtype, faults)
+        updates.leave_device()
+        self.capturing = Capturing(updates, device)
+        self.runner = StepRunner(
+            buffers, self.batches, updates, options.output_dtype, faults, self.capturing
+        )
         self.guard = Guard(device, self.batches, self.storage.host)
         self.passes = Passes(self.runner, updates, self.guard)
         _log_tables(logger, plan, device)
 
+    def request(self, indices: Any, offsets: Any, sample_weights: Any, sizes: Any) -> Request:
+        """The checked arguments of a forward pass."""
+        is_captured = self.capturing.is_active()
+        if is_captured:
+            _check_capturable(self._options)
+        return self.parser.parse(indices, offsets, sample_weights, sizes, is_captured)
+
     def after_forward(self) -> None:
+        if self.capturing.is_active():
+            return  # The monitors read from the device. They catch up at the next eager call.
         if self.cache_monitor is not None:
             self.cache_monitor.after_forward()
         if self.bounds_monitor is not None:
             self.bounds_monitor.after_forward()
+
+
+def _check_capturable(options: ModuleOptions) -> None:
+    for table in options.tables:
+        if table.placement != "hbm":
+            raise cannot_capture(
+                f"table {table.name!r}, whose placement is {table.placement!r},",
+                "call the module outside the graph, and capture only the model above it",
+            )
+    if options.bounds_check == "fatal":
+        raise cannot_capture("bounds_check='fatal'", "use 'warning', and call bounds_errors()")
+    if options.check_accesses:
+        raise cannot_capture("check_accesses=True", "it waits for every kernel")
 
 
 def _log_tables(logger: InstanceLogger, plan: MemoryPlan, device: torch.device) -> None:

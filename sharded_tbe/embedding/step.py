@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from sharded_tbe.embedding.capturing import Capturing, cannot_capture
 from sharded_tbe.embedding.gradients import RowGradients, sum_by_row
 from sharded_tbe.embedding.inputs import Request
 from sharded_tbe.embedding.updates import UpdateState
@@ -38,14 +39,22 @@ class StepRunner:
         updates: UpdateState,
         output_dtype: torch.dtype,
         faults: Faults | None,
+        capturing: Capturing,
     ) -> None:
         self.buffers = buffers
-        self.batches = batches
+        self.capturing = capturing
+        self._eager_batches = batches
+        self._captured_batches = InFlightBatches(buffers, None, captured=True)
         self.updates = updates
         self._output_dtype = output_dtype
         self._faults = faults
         self._ops = ops_for(buffers.device)
         self._workspace = Workspace(buffers.device)
+
+    @property
+    def batches(self) -> InFlightBatches:
+        """A capture must touch nothing that eager steps have left in flight."""
+        return self._captured_batches if self.capturing.is_active() else self._eager_batches
 
     def prefetch(self, request: Request) -> None:
         identity = request.identity()
@@ -75,10 +84,13 @@ class StepRunner:
 
     def ready(self, lookup: Backward) -> Backward:
         """`lookup` with its batch in flight, and its gradient clipped and aligned."""
-        self.batches.refresh()
+        batches = self.batches
+        if lookup.batch.is_captured != batches.captured:
+            raise cannot_capture("half of a lookup", "capture its forward and its backward pass")
+        batches.refresh()
         if lookup.batch.prepared is None:
             assert lookup.ids is not None
-            lookup = lookup._replace(batch=self.batches.start_now(lookup.ids))
+            lookup = lookup._replace(batch=batches.start_now(lookup.ids))
         optimizer, of_output = self.updates.optimizer, lookup.of_output
         if optimizer is not None and optimizer.max_gradient is not None:
             of_output = of_output.clamp(-optimizer.max_gradient, optimizer.max_gradient)
@@ -123,7 +135,10 @@ class StepRunner:
 
     def _update(self, prepared: Prepared, gradients: Gradients) -> None:
         update = self.updates.next_update(self.buffers)
-        self._ops.backward(self.buffers, prepared, gradients, update, self._workspace)
+        # A graph needs scratch memory of its own, since a larger batch would replace the module's.
+        is_captured = self.capturing.is_active()
+        workspace = Workspace(self.buffers.device) if is_captured else self._workspace
+        self._ops.backward(self.buffers, prepared, gradients, update, workspace)
 
 
 def _gradients(prepared: Prepared, lookup: Backward) -> Gradients:

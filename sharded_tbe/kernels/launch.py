@@ -34,6 +34,7 @@ ALIGNMENT_BYTES = 16
 _NO_FAULT = 2**62
 _MOST_WARPS = 32
 _POINTER_TYPES = {
+    torch.float64: "*fp64",
     torch.float32: "*fp32",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",

@@ -113,16 +113,16 @@ class CounterRowwiseAdagrad(_Rowwise):
 
     def numbers(self, step: int) -> dict[str, float]:
         adjusting = step > self.adjustment_iter
-        halflife = self.counter_halflife
-        mode = self.learning_rate_mode if adjusting else "equal"
+        halflife, mode = self.counter_halflife, self.learning_rate_mode
+        boost = (mode == "tail_id_lr_increase") - (mode == "tail_id_lr_decrease")
         fade = 0.0  # With a negative half-life, counts never fade.
         if halflife >= 0:
             fade = math.log(2) / halflife if halflife else _INSTANT_FADE
         return super().numbers(step) | {
             "fade": fade,
             "halflife": halflife * adjusting,
-            "boost": (mode == "tail_id_lr_increase") - (mode == "tail_id_lr_decrease"),
-            "counter_sgd": mode == "counter_sgd",
+            "boost": boost * adjusting,
+            "counter_sgd": (mode == "counter_sgd") * adjusting,
         }
 
     @property

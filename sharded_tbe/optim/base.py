@@ -54,7 +54,10 @@ class Optimizer:
             self._require(name, getattr(self, name) >= 0, "at least 0")
 
     def numbers(self, step: int) -> dict[str, float]:
-        """Arguments of `update` that are worked out on the host. The first step is 1."""
+        """Arguments of `update` that are worked out once for each step. The first step is 1.
+
+        In a module that a CUDA graph has captured, `step` and `self.lr` are tensors here.
+        """
         return {"step": step}
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
@@ -64,9 +67,12 @@ class Optimizer:
             )
 
     def _arguments(self, step: int) -> tuple[float, ...]:
+        return tuple(map(float, self._values(step)))
+
+    def _values(self, step: int) -> list[Any]:
         numbers = self.numbers(step)
         names = _parameters(type(self).update)[_INPUTS + len(self.state) :]
-        return tuple([float(numbers[n] if n in numbers else getattr(self, n)) for n in names])
+        return [numbers[name] if name in numbers else getattr(self, name) for name in names]
 
     @property
     def _needs_summary(self) -> bool:

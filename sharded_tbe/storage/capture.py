@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -16,11 +17,13 @@ import torch
 
 from sharded_tbe._util.checks import check_choice
 from sharded_tbe._util.collector import collector_paused
+from sharded_tbe._util.compat import stop_allocating_to_pool
 from sharded_tbe._util.driver import private_stream
 
 SETTING = "SHARDED_TBE_GRAPHS"
 # The threads that start in these modules neither synchronize the device nor draw numbers on it.
 _HARMLESS_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor.", "sharded_tbe.")
+_NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _ONE_CAPTURE = threading.Lock()
 
 
@@ -39,6 +42,14 @@ def graph_setting() -> str:
     setting = os.environ.get(SETTING, "auto")
     check_choice(f"the environment variable {SETTING}", setting, Literal["auto", "always", "never"])
     return setting
+
+
+def why_no_graphs() -> str | None:
+    """What in the environment rules out every capture, if anything does."""
+    if graph_setting() == "never":
+        return f"{SETTING} is never"
+    # A capture takes its memory from torch's caching allocator.
+    return f"{_NO_CACHING} is set" if _NO_CACHING in os.environ else None
 
 
 def thread_that_may_use_cuda() -> str | None:
@@ -82,8 +93,27 @@ def capture(work: Callable[[], Any], pool: Any = None) -> Graph:
     graph, stream = torch.cuda.CUDAGraph(), private_stream(torch.cuda.current_device())
     # Collecting a module waits for the device, which would break the capture.
     with _ONE_CAPTURE, torch.cuda.stream(stream), collector_paused():
+        pool = pool or torch.cuda.graph_pool_handle()
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
-            return Graph(graph, work())
-        finally:
+            result = work()
+        except BaseException:
+            _abandon(graph, pool)
+            raise
+        graph.capture_end()
+        return Graph(graph, result)
+
+
+def _abandon(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
+    """End a capture whose work has failed, so that the device can be used as before."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+        try:
             graph.capture_end()
+        except RuntimeError:
+            # CUDA has voided the capture, and torch still takes its allocator and its generator
+            # to be in one. Another capture, which does end, resets the generator.
+            stop_allocating_to_pool(pool)
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            empty.capture_end()

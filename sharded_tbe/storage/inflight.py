@@ -40,6 +40,7 @@ class InFlight:
     """One batch, from its preparation to its release."""
 
     serial: int
+    is_captured: bool
     prepared: Prepared | None = None  # None once the batch is released.
     admission: Admission | None = None
     ready: Any = None  # The event that ends its work on the side streams.
@@ -52,13 +53,18 @@ class InFlight:
 
 
 class InFlightBatches:
-    """Prepares batches, fetches their rows, and keeps those rows in place until their release."""
+    """Prepares batches, fetches their rows, and keeps those rows in place until their release.
 
-    def __init__(self, buffers: Buffers, cache: RowCache | None) -> None:
+    The `captured` batches of a user's CUDA graph get neither side streams nor graphs of ours.
+    """
+
+    def __init__(self, buffers: Buffers, cache: RowCache | None, captured: bool = False) -> None:
         device = buffers.device
         self.cache = cache
-        self.streams = CudaStreams(device) if device.type == "cuda" else Streams()
-        self.sorter = Sorter(device, buffers.layout.key_dtype, buffers.checked)
+        self.captured = captured
+        self.streams = CudaStreams(device) if device.type == "cuda" and not captured else Streams()
+        # A capture cannot wait for a check of the accesses.
+        self.sorter = Sorter(device, buffers.layout.key_dtype, not (buffers.checked or captured))
         self.prefetched: dict[Hashable, InFlight] = {}  # Those that no forward pass has taken yet.
         # The garbage collector adds to this at any moment, and the next `_start` releases them.
         self.abandoned: deque[InFlight] = deque()
@@ -161,7 +167,7 @@ class InFlightBatches:
         """Prepare a batch and fetch its rows, after what the current stream holds."""
         self._last_serial += 1
         self._release_unwanted()
-        batch, streams = InFlight(self._last_serial), self.streams
+        batch, streams = InFlight(self._last_serial, self.captured), self.streams
         if not on_side_streams:
             self._prepare(batch, source)
             return batch

@@ -5,7 +5,6 @@ fixed buffers, so it serves a narrow range of sizes and the rest is padded.
 """
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -21,6 +20,7 @@ from sharded_tbe.storage.capture import (
     capture,
     graph_setting,
     thread_that_may_use_cuda,
+    why_no_graphs,
 )
 
 logger = logging.getLogger(__name__)
@@ -87,14 +87,11 @@ class _Size(NamedTuple):
 class Sorter:
     """Hands out a `Sort` for each batch, and decides which sizes get graphs."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, checked: bool) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, may_capture: bool) -> None:
         self._device = device
         self._dtype = dtype
-        # A capture takes its memory from torch's caching allocator, and cannot wait for a check.
-        caching = "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ
         self._setting = graph_setting()
-        is_possible = device.type == "cuda" and caching and not checked
-        self._captures = is_possible and self._setting != "never"
+        self._captures = may_capture and device.type == "cuda" and not why_no_graphs()
         self._next_attempt = 0  # The sort from which on a capture may be tried.
         self.graphed: dict[_Size, Sort] = {}
         self._last_used: dict[_Size, int] = {}

@@ -36,3 +36,14 @@ def test_the_sequence_model_learns_and_saves(device, tmp_path):
     curve = losses(device, ROOT / "examples" / "torchrec_sequence.py", tmp_path / "saved")
     assert curve[-1] < 0.8 * curve[0]
     assert checkpoint.Reader(tmp_path / "saved").tables["history"].shape == (100_000, 16)
+
+
+def test_the_graphed_tower_changes_no_loss(device, tmp_path):
+    script = ROOT / "examples" / "torchrec_graphed.py"
+    curve = losses(device, script)
+    assert curve[-1] < 0.8 * curve[0]
+    if device == "cuda":
+        line = "tower = graphed(tower, device)"
+        assert line in script.read_text()
+        (tmp_path / "eager.py").write_text(script.read_text().replace(line, "pass"))
+        assert curve == pytest.approx(losses(device, tmp_path / "eager.py"), abs=2e-4)

@@ -84,6 +84,20 @@ def test_id_minus_one_contributes_nothing(device, placement, pooling):
     assert tbe.bounds_errors() == {}
 
 
+@pytest.mark.parametrize("pooling", ["sum", "mean", "none"])
+def test_padding_after_the_last_bag_is_no_fault(device, pooling):
+    options = {"pooling": pooling, "dims": [8] * 3, "bounds_check": "fatal"}
+    plain, padded = (make_module(device, **options) for _ in range(2))
+    batch = random_batch(0, device)
+    ids = torch.cat([batch.indices, batch.indices.new_full((50,), -1)])
+    expected, output = batch.forward(plain), padded(ids, batch.offsets)
+    assert_same(output[: len(expected)], expected)
+    assert not output[len(expected) :].any()
+    for each in (expected, output):
+        each.square().sum().backward()
+    assert_same(snapshot(padded), snapshot(plain))
+
+
 @pytest.mark.parametrize("placement", ["hbm", "cached"])
 def test_an_id_in_a_table_with_no_rows_touches_no_other_table(device, placement):
     tbe = make_module(device, placement, rows=(5, 0, 5))

@@ -41,8 +41,11 @@ def random_batches(count=3, **options):
 def run(device, batches, placement="mixed", optimizer=ADAGRAD, dims=DIMS, **options):
     tables = [replace(table, init=waves) for table in make_tables(placement, ROWS, dims)]
     tables[0] = replace(tables[0], frozen=options.pop("frozen", False))
+    live = options.pop("live", False)
     warm, options = options.pop("warm", None), {"cache": SMALL, "seed": 0} | options
     tbe = TableBatchedEmbedding(tables, optimizer, device=device, **options)
+    if live:
+        tbe._runtime.capturing.begin_training()
     if warm:
         tbe.warm_cache(warm)
     batches = [batch.to(device) for batch in batches]
@@ -66,6 +69,7 @@ def scenario(batches, *arguments, **options):
 LONG_RUNS = batch_of([[1] * 15 + [2]] * 9 + [[3]] * 9 + [[0, 1]] * 4 + [[0]] * 5)
 BAD_IDS = batch_of([[23, -1], [-7], [2**40], [39, -1], [3], []])
 BAD_OFFSETS = Batch(torch.full((6,), 2), torch.tensor([-4, -1, 1, 3, 5, 9, 2**40]))
+PADDED = Batch(torch.tensor([2, 1, 0, -1, -1]), torch.tensor([0, 1, 2, 3]))
 UNORDERED = Batch(torch.tensor([22, 39, 2] * 2), torch.tensor([1, -4, 3, 2, 99, 5, 4]))
 EMPTY = [batch_of([[]] * 3), batch_of([]), *random_batches(1)]
 SIZES = [[2, 1], [0, 3], [1, 0]]
@@ -89,6 +93,10 @@ SCENARIOS = {
     "long runs": scenario([LONG_RUNS], "hbm"),
     "bad ids": scenario([BAD_IDS] * 2),
     "bad offsets": scenario([BAD_OFFSETS] * 2),
+    "padded": scenario([PADDED] * 2, pooling="mean"),
+    "live numbers": scenario(
+        random_batches(2), "hbm", ADAM, weights_dtype=torch.float16, live=True
+    ),
     "empty": scenario(EMPTY),
     "frozen": scenario(random_batches(2), frozen=True),
     "accumulate": scenario(random_batches(), accumulate=2),

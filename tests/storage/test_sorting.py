@@ -11,7 +11,7 @@ from sharded_tbe.storage.sorting import Sorter
 
 class Uncaptured(Sorter):
     def __init__(self):
-        super().__init__(torch.device("cpu"), torch.int32, checked=False)
+        super().__init__(torch.device("cpu"), torch.int32, may_capture=True)
         self.captured = 0
 
     def capture(self, counts):

@@ -3,6 +3,7 @@
 Those of autograd's engine are in `autograd.py`, and those of state dicts in `module_state.py`.
 """
 
+import contextlib
 import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -29,6 +30,14 @@ ArgumentPath = tuple[int, ...]
 _native: Any = torch._C
 current_device_index: Callable[[], int] = getattr(_native, "_cuda_getDevice", int)
 current_stream_handle: Callable[[int], int] = getattr(_native, "_cuda_getCurrentRawStream", int)
+# Whether the current stream is being captured in a CUDA graph.
+is_capturing: Callable[[], bool] = getattr(_native, "_cuda_isCurrentStreamCapturing", bool)
+
+
+def stop_allocating_to_pool(pool: tuple[int, int]) -> None:
+    """After a capture that could not end. Some releases of torch have done this by then."""
+    with contextlib.suppress(RuntimeError):
+        _native._cuda_endAllocateToPool(current_device_index(), pool)
 
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:

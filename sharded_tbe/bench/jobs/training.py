@@ -82,15 +82,17 @@ class Timer:
         self.job: Job = load_job(self._config, self._overrides)
         self._step_rows = self.job.data.batch_size * self.job.train.accumulate
         self._report_steps = math.ceil((rows or workload.rows) / self._step_rows / REPORTS)
+        self._uses_host_memory = False
         self.rows = REPORTS * self._report_steps * self._step_rows
 
     def ours(self) -> JobRun:
         return self._run("local", self.job.embeddings.cache_policy)
 
     def fbgemm(self) -> JobRun:
-        # FBGEMM has no cache on a CPU.
+        # FBGEMM has no cache on a CPU. Our own run has shown whether the plan uses one.
         on_gpu = self.job.device != "cpu" and torch.cuda.is_available()
-        policies = get_args(Policy) if on_gpu else [self.job.embeddings.cache_policy]
+        has_cache = on_gpu and self._uses_host_memory
+        policies = get_args(Policy) if has_cache else [self.job.embeddings.cache_policy]
         runs = [self._run("fbgemm", policy) for policy in policies]
         return max(runs, key=lambda run: run.rows_per_second)
 
@@ -102,6 +104,7 @@ class Timer:
         lines = map(json.loads, (output_dir / output.REPORTS).read_text().splitlines())
         reports = [line for line in lines if line["split"] == "train"]
         steady, report_rows = reports[WARM_UP_REPORTS:], self._report_steps * self._step_rows
+        self._uses_host_memory |= any("cache_hit_rate" in report for report in reports)
         if not steady:
             raise InvalidStateError("the job ended before its warm-up had: do not shorten it")
         seconds = [report_rows / report["rows_per_second"] for report in steady]

@@ -16,7 +16,7 @@ from sharded_tbe.jobs.config.tables import EmbeddingsConfig, TableConfig, TableN
 ModelType = Annotated[
     str, matching(r"dlrm|dcn|\w[\w.]*:[\w.]+", "dlrm, dcn or package.module:Class")
 ]
-Resume = Annotated[Literal["auto"] | bool, matching("auto|(?i:true|false)", "auto, true or false")]
+Switch = Annotated[Literal["auto"] | bool, matching("auto|(?i:true|false)", "auto, true or false")]
 
 
 class ModelConfig(Section):
@@ -35,9 +35,13 @@ class ModelConfig(Section):
     options: dict[str, Any] = {}
     """For your own module, its further keyword arguments."""
 
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.type
+
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:
-        if self.options and ":" not in self.type:
+        if self.options and self.is_built_in:
             raise ValueError(f"options are for your own module; {self.type} takes none")
         return self
 
@@ -53,6 +57,11 @@ class TrainConfig(Section):
     """Batches whose gradients make one step."""
     precision: Literal["float32", "tf32", "bfloat16"] = "float32"
     """Arithmetic of the dense model; `bfloat16` is autocast, and `tf32` matters only on a GPU."""
+    graph: Switch = "auto"
+    """On a GPU, replay the dense model and its optimizer from CUDA graphs. `auto` does so for
+    `dlrm` and `dcn`. Your own module needs `true`, since a replay does not run its Python."""
+    compile: bool = False
+    """Train the dense model through `torch.compile`, which takes longer to start."""
     prefetch: Annotated[int, Field(ge=0, le=8)] = 1
     """Batches that are prepared ahead of the one in training; 0 turns prefetch off."""
     log_every: PositiveInt = 100
@@ -74,7 +83,7 @@ class CheckpointConfig(Section):
     """Write one when training ends; `sharded-tbe export` reads it."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
-    resume: Resume = "auto"
+    resume: Switch = "auto"
     """`auto` continues from the newest, unless settings that shape the weights have changed.
     `true` continues even then. `false` starts afresh, and deletes the old checkpoints."""
 
@@ -121,6 +130,11 @@ class Job(Section):
                     )
                 owners[feature] = name
         return self
+
+    @property
+    def wants_graphs(self) -> bool:
+        """Whether the dense model is to be replayed from CUDA graphs, if it is on a GPU."""
+        return self.model.is_built_in if self.train.graph == "auto" else self.train.graph
 
     @property
     def features(self) -> dict[str, str]:

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, TypeAdapter, model_validator
 
 from sharded_tbe import optim
+from sharded_tbe._util.compat.optimizers import FusedAdagrad
 from sharded_tbe._util.documents import Section, refuse_truth_as_number
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.fields import quoted
@@ -18,15 +19,19 @@ class DenseOptimizerKind(NamedTuple):
     """A class of `torch.optim`, and the tensors of state that it keeps for each parameter."""
 
     make: Callable[..., torch.optim.Optimizer]
+    make_fused: Callable[..., torch.optim.Optimizer]
     states: int
 
 
 DENSE_OPTIMIZERS = {
-    "sgd": DenseOptimizerKind(torch.optim.SGD, states=1),  # Its state is the momentum, if any.
-    "adagrad": DenseOptimizerKind(torch.optim.Adagrad, states=1),
-    "adam": DenseOptimizerKind(torch.optim.Adam, states=2),
-    "adamw": DenseOptimizerKind(torch.optim.AdamW, states=2),
+    # The state of SGD is its momentum, if any.
+    "sgd": DenseOptimizerKind(torch.optim.SGD, torch.optim.SGD, states=1),
+    "adagrad": DenseOptimizerKind(torch.optim.Adagrad, FusedAdagrad, states=1),
+    "adam": DenseOptimizerKind(torch.optim.Adam, torch.optim.Adam, states=2),
+    "adamw": DenseOptimizerKind(torch.optim.AdamW, torch.optim.AdamW, states=2),
 }
+# With one of these options, the user has chosen among torch's implementations.
+IMPLEMENTATION_OPTIONS = ("foreach", "capturable", "differentiable")
 
 
 class TableOptimizerConfig(Section):
@@ -69,8 +74,18 @@ class DenseOptimizerConfig(Section):
     """The class's other arguments, such as `eps` and `weight_decay`."""
 
     def build(self, parameters: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+        """On a GPU it is fused if it can be, and its rate is then a tensor that a graph reads."""
+        kind, options = DENSE_OPTIMIZERS[self.name], self.options
+        is_fused = (
+            all(each.is_cuda and each.is_floating_point() for each in parameters)
+            and options.get("fused", True)
+            and options.keys().isdisjoint(IMPLEMENTATION_OPTIONS)
+        )
         try:
-            return DENSE_OPTIMIZERS[self.name].make(parameters, lr=self.lr, **self.options)
+            if not (is_fused and parameters):
+                return kind.make(parameters, lr=self.lr, **options)
+            lr = torch.tensor(self.lr, dtype=torch.float32, device=parameters[0].device)
+            return kind.make_fused(parameters, lr=lr, **options | {"fused": True})
         except (TypeError, ValueError, IndexError, RuntimeError) as error:
             key = "optimizer.dense.options" if parameters else "optimizer.dense"
             raise InvalidValueError(f"{key}: {error}") from error

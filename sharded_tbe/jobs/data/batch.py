@@ -40,7 +40,11 @@ class Batch:
         return replace(self, **{name: function(getattr(self, name)) for name in _TENSORS})
 
 
+def id_counts(batch: Batch) -> list[int]:
+    """The number of each feature's ids."""
+    return batch.offsets[:: len(batch.labels)].diff().tolist()
+
+
 def ids_by_feature(batch: Batch) -> list[torch.Tensor]:
     """Each feature's part of `batch.indices`."""
-    bounds = batch.offsets[:: len(batch.labels)]
-    return list(batch.indices.split(bounds.diff().tolist()))
+    return list(batch.indices.split(id_counts(batch)))

@@ -20,7 +20,7 @@ class Engine(abc.ABC):
     modules: list[TableBatchedEmbedding]
 
     @abc.abstractmethod
-    def prepare(self, batch: Batch, prefetch: bool) -> Any:
+    def prepare(self, on_host: Batch, batch: Batch, prefetch: bool) -> Any:
         """Start on a batch's ids, on the current stream, and return what `lookup` needs."""
 
     @abc.abstractmethod

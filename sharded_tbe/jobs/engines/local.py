@@ -39,7 +39,7 @@ class LocalEngine(Engine):
         )
         self.modules = [self.tables]
 
-    def prepare(self, batch: Batch, prefetch: bool) -> Batch:
+    def prepare(self, on_host: Batch, batch: Batch, prefetch: bool) -> Batch:
         if prefetch:
             self.tables.prefetch(batch.indices, batch.offsets)
         return batch

@@ -15,6 +15,7 @@ from sharded_tbe.distributed.names import torchrec_name
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
+from sharded_tbe.jobs.data.batch import id_counts
 from sharded_tbe.jobs.engines.base import Engine, leave_unset, module_options
 from sharded_tbe.jobs.engines.fbgemm import stock_sharder
 
@@ -65,9 +66,13 @@ class ShardedEngine(Engine):
         self._collection = model.module["tables"]
         self._optimizer = model.fused_optimizer
 
-    def prepare(self, batch: Batch, prefetch: bool) -> ExchangedIds:
+    def prepare(self, on_host: Batch, batch: Batch, prefetch: bool) -> ExchangedIds:
         features = KeyedJaggedTensor(
-            self._features, batch.indices, lengths=batch.lengths, offsets=batch.offsets
+            self._features,
+            batch.indices,
+            lengths=batch.lengths,
+            offsets=batch.offsets,
+            length_per_key=id_counts(on_host),  # TorchRec would wait for the device to learn this.
         )
         context = self._collection.create_context()
         # The ranks first exchange the numbers of their ids, and then the ids.

@@ -54,7 +54,8 @@ class HeldOutSample:
     def score(self, model: nn.Module) -> Metrics:
         metrics = ClickMetrics()
         for batch in self._batches:
-            metrics.update(self._forward(model, batch, self._sums(batch)), batch.labels)
+            logits = self._forward(model, batch.dense, batch.lengths, self._sums(batch))
+            metrics.update(logits, batch.labels)
         return metrics.compute()
 
     def _sums(self, batch: Batch) -> Tensor:

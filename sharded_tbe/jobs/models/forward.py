@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.data import Batch
 
 
 class DenseForward:
@@ -16,7 +15,7 @@ class DenseForward:
     """
 
     def __init__(self, job: Job, device: torch.device, *, autocast: bool = False) -> None:
-        self._model_type = job.model.type
+        self._config = job.model
         self._autocast = autocast
         is_mean = [job.tables[table].pooling == "mean" for table in job.features.values()]
         self._any_mean = any(is_mean)
@@ -24,29 +23,31 @@ class DenseForward:
         dims = torch.tensor(list(job.feature_dims.values()))
         self._feature_of_column = torch.repeat_interleave(dims).to(device)
 
-    def __call__(self, model: nn.Module, batch: Batch, sums: Tensor) -> Tensor:
-        """Float32 logits `[batch.rows]`, given `sums` of shape `[B, sum of dims]`."""
-        dense, pooled = batch.dense, self._pool(batch, sums)
-        if batch.rows < len(dense):  # The other rows are padding.
-            dense, pooled = dense[: batch.rows], pooled[: batch.rows]
+    def __call__(self, model: nn.Module, dense: Tensor, lengths: Tensor, sums: Tensor) -> Tensor:
+        """A float32 logit for each row of `dense`. Further rows of `sums` are padding."""
+        pooled = self._pool(lengths, sums)
+        if len(dense) < len(pooled):
+            pooled = pooled[: len(dense)]
         return self.run_model(model, dense, pooled)
 
     def run_model(self, model: nn.Module, dense: Tensor, pooled: Tensor) -> Tensor:
         """Float32 logits for inputs that are already pooled, and have no padding."""
         rows = len(dense)
+        if not self._config.is_built_in:
+            pooled = pooled.clone()  # Autograd would not let the model change a leaf in place.
         with torch.autocast(dense.device.type, torch.bfloat16, enabled=self._autocast):
             logits = model(dense, pooled)
         if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
             got = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
             raise InvalidValueError(
-                f"model.type: {self._model_type} must return one logit for each of a batch's "
+                f"model.type: {self._config.type} must return one logit for each of a batch's "
                 f"{rows} rows, not {got}"
             )
         return logits.flatten().float()
 
-    def _pool(self, batch: Batch, sums: Tensor) -> Tensor:
+    def _pool(self, lengths: Tensor, sums: Tensor) -> Tensor:
         if not self._any_mean:
             return sums
-        lengths = batch.lengths.view(len(self._is_mean), -1).clamp(min=1)
+        lengths = lengths.view(len(self._is_mean), -1).clamp(min=1)
         divisors = torch.where(self._is_mean, lengths, 1)  # [features, B]
         return sums / divisors.T[:, self._feature_of_column]

@@ -22,7 +22,7 @@ from sharded_tbe.jobs.planning.pins import table_constraints
 # The dense model's activations are measured on a batch of this many rows.
 TRIAL_ROWS = 16
 # Beside its optimizer state, a parameter has its value, its gradient, and a temporary copy for the
-# update or for DDP's bucket.
+# update or for the average over ranks.
 PARAMETER_COPIES = 3
 # An activation has a gradient of its own size.
 ACTIVATION_COPIES = 2
@@ -71,7 +71,7 @@ def make_job_plan(
     batch_size = math.ceil(job.data.batch_size / hardware.ranks)
     dense_bytes: int | None = job.planner.dense
     if dense_bytes is None:
-        dense_bytes = _dense_bytes(job, batch_size)
+        dense_bytes = _dense_bytes(job, batch_size, hardware)
     epoch_rows = profile.population if profile else None
     training = Training.model_validate(
         {
@@ -112,7 +112,7 @@ def _ids_by_table(job: Job, batch: Batch) -> dict[str, Tensor]:
     }
 
 
-def _dense_bytes(job: Job, batch_size: int) -> int:
+def _dense_bytes(job: Job, batch_size: int, hardware: Hardware) -> int:
     """The device memory of the dense model in training, from a trial forward on the CPU."""
     model = build_model(job)
     # Sizes go by the address of their storage, so that views of one tensor count once.
@@ -135,4 +135,6 @@ def _dense_bytes(job: Job, batch_size: int) -> int:
         forward.run_model(model, dense, pooled)
     parameter_bytes = (PARAMETER_COPIES + job.optimizer.dense.states) * sum(parameters.values())
     trial_bytes = ACTIVATION_COPIES * sum(activations.values())
+    if job.wants_graphs and hardware.device == "cuda":
+        trial_bytes *= 2  # The graph keeps its own while a short batch runs eagerly.
     return parameter_bytes + trial_bytes * batch_size // TRIAL_ROWS

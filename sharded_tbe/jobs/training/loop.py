@@ -54,6 +54,7 @@ class TrainLoop:
 
     def run(self) -> dict[str, Any] | signal.Signals:
         """Train and evaluate. Returns the job's results, or the signal that stopped it."""
+        self._say_notices()
         with contextlib.closing(self._steps()) as steps:
             for step in steps:
                 self._after_step(step)
@@ -161,9 +162,17 @@ class TrainLoop:
             return
         step = self._progress.step
         values = self._statistics.summary(step)
+        self._say_notices()
         with together(self._ranks.group):
             self._reporter.record("train", step, values)
         self._restart_statistics()
+
+    def _say_notices(self) -> None:
+        """Show what any rank has to say of its graphs, each line once."""
+        notices = self._trainer.dense.notices
+        for line in dict.fromkeys(itertools.chain(*self._ranks.gather(notices))):
+            self._reporter.say(line)
+        notices.clear()
 
     def _restart_statistics(self) -> None:
         """Leave the time and the lookups until now out of the next report."""
@@ -180,6 +189,7 @@ class TrainLoop:
             metrics = self._trainer.evaluate(until_signal)
         if not self._stopping.check():
             self._evaluated_step, self._metrics = step, metrics
+            self._say_notices()
             with together(self._ranks.group):
                 self._reporter.record("eval", step, metrics)
         self._restart_statistics()

@@ -7,15 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.engines.base import Engine
 from sharded_tbe.jobs.metrics import ClickMetrics, Metrics
-from sharded_tbe.jobs.models.forward import DenseForward
 from sharded_tbe.jobs.ranks import Ranks
+from sharded_tbe.jobs.training.dense import DenseTrainer
 from sharded_tbe.jobs.training.seeding import derive_seed
 
 HIGH_PRIORITY = -1  # CUDA runs the work of a stream with a lower number first.
@@ -40,10 +39,8 @@ class Trainer:
     def __init__(self, job: Job, model: nn.Module, engine: Engine, ranks: Ranks) -> None:
         self.job, self.engine, self.ranks = job, engine, ranks
         device = ranks.device
-        self.model = model.to(device)
-        self.optimizer = job.optimizer.dense.build(list(model.parameters()))
-        self._replicated = nn.parallel.DistributedDataParallel(model) if ranks.size > 1 else model
-        self._forward = DenseForward(job, device, autocast=job.train.precision == "bfloat16")
+        self.dense = DenseTrainer(job, model, ranks)
+        self.model, self.optimizer = self.dense.model, self.dense.optimizer
         self._generators = [torch.default_generator]
         self._side_stream = None
         if device.type == "cuda":
@@ -68,36 +65,32 @@ class Trainer:
         config = self.job.optimizer
         factor = config.schedule.factor(step)
         self.engine.set_learning_rate(config.tables.lr * factor)
-        for group in self.optimizer.param_groups:
-            group["lr"] = config.dense.lr * factor
+        self.dense.set_learning_rate(config.dense.lr * factor)
         # A user's model may draw random numbers, as dropout does.
         for generator in self._generators:
             generator.manual_seed(derive_seed(self.job.seed, step, self.ranks.rank))
 
     def backward(self, batch: PrefetchedBatch) -> Tensor:
         """Add a batch's gradients to the step, and return this rank's summed loss."""
-        logits = self._logits(self._replicated, batch)
-        labels = batch.on_device.labels[: len(logits)]
-        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum")
-        # Every row weighs the same, in a short batch too. DDP and TorchRec average over ranks.
-        rows = self.job.data.batch_size * self.job.train.accumulate
-        (loss * (self.ranks.size / rows)).backward()
-        return loss.detach()
+        sums = self.engine.lookup(batch.prepared)
+        loss, of_sums, _ = self.dense.backward(batch.on_device, sums)
+        if sums.requires_grad and of_sums is not None:
+            sums.backward(of_sums)
+        return loss
 
     def finish_step(self) -> None:
         # The job's last step may have fewer batches than the tables wait for.
         for module in self.engine.modules:
             if module.pending_gradients:
                 module.apply_gradients()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.dense.finish_step()
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         metrics = ClickMetrics()
         self.model.eval()
         for batch in self.prefetched(itertools.islice(batches, self.job.train.eval_batches)):
-            logits = self._logits(self.model, batch)
+            logits = self.dense.logits(batch.on_device, self.engine.lookup(batch.prepared))
             metrics.update(logits, batch.on_device.labels[: len(logits)])
         self.model.train()
         return metrics.compute(self.ranks)
@@ -106,12 +99,9 @@ class Trainer:
         stream = self._side_stream
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
             on_device = batch.to(self.ranks.device, non_blocking=True)
-            prepared = self.engine.prepare(on_device, prefetch=self.job.train.prefetch > 0)
+            prepared = self.engine.prepare(batch, on_device, prefetch=self.job.train.prefetch > 0)
         event = None if stream is None else stream.record_event()
         return PrefetchedBatch(batch, on_device, prepared, event)
-
-    def _logits(self, model: nn.Module, batch: PrefetchedBatch) -> Tensor:
-        return self._forward(model, batch.on_device, self.engine.lookup(batch.prepared))
 
 
 def _awaited(batch: PrefetchedBatch) -> PrefetchedBatch:

@@ -1,7 +1,8 @@
 """What becomes of bad ids and offsets. The caller's tensors are never written.
 
 A bad id stands for row 0. Id -1, and any id of a table with no rows, stands for nothing.
-Offsets are clamped to the ids.
+Offsets are clamped to the ids. Ids after the last bag are padding, and no fault, if they begin
+with -1.
 """
 
 from __future__ import annotations
@@ -59,7 +60,8 @@ def check_bags(batch: BatchArgs, bag: Tile, live: Tile) -> CheckedBags:
     start = load(batch.offsets, bag, live)
     end = load(batch.offsets, bag + 1, live)
     bad = (start < 0) | (end < start) | (end > ids)
-    bad |= ((bag == 0) & (start != 0)) | ((bag == batch.bag_count - 1) & (end != ids))
+    leaves_ids = live & ~bad & (bag == batch.bag_count - 1) & (end < ids)
+    bad |= ((bag == 0) & (start != 0)) | (load(batch.indices, end, leaves_ids, -1) != NO_ID)
     start = tl.minimum(tl.maximum(start, 0), ids)
     end = tl.minimum(tl.maximum(end, start), ids)
     return CheckedBags(start.to(tl.int32), (end - start).to(tl.int32), live & bad)
@@ -93,7 +95,8 @@ def checked_segments(
     starts, ends = given[:-1], given[1:]
     bad_bags = (starts < 0) | (ends < starts) | (ends > count)
     bad_bags[:1] |= given[0] != 0
-    bad_bags[-1:] |= given[-1] != count
+    if 0 <= given[-1] < count:
+        bad_bags[-1:] |= ids.indices[given[-1]] != NO_ID.value
     any_bad_bag = bool(bad_bags.any())
     offsets = given.clamp(0, count).cummax(0).values if any_bad_bag else given
     for segment in map(Segment._make, ids.segments.lines.tolist()):

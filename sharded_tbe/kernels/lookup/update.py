@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -19,41 +19,63 @@ from sharded_tbe.kernels.lowering import Bound
 from sharded_tbe.kernels.portable import for_torch, for_triton
 from sharded_tbe.kernels.rows import Located, Location, locate, read, table_field, table_info, write
 
+# A number that a CUDA graph must read afresh in each replay is an fp64 scalar on the device.
+Number: TypeAlias = float | torch.Tensor
+
+_STEP_PERIOD = tl.constexpr(2**31)  # Kernels take the step as an int32.
+
 
 class UpdateSpec(NamedTuple):
     """The part of an update that is compiled into the kernels."""
 
     function: tl.constexpr
     rounding: Precision | None  # None if weights are rounded to the nearest value.
+    hyperparameter_count: tl.constexpr
+    live_hyperparameters: tl.constexpr  # Bit i is set if hyperparameter i is on the device.
+    is_step_live: tl.constexpr
 
 
 class UpdateArgs(NamedTuple):
     """What kernels get of an `Update`."""
 
     spec: UpdateSpec
-    hyperparameters: tuple[float, ...]
+    hyperparameters: tuple[Number, ...]
     summary: Ptr
-    step: int
+    step: Number
 
 
 class Update(NamedTuple):
-    """One step of a fused optimizer."""
+    """One step of a fused optimizer. Hyperparameters are on the device only if the step is."""
 
     function: Callable[..., Any]  # The optimizer's `update`.
-    hyperparameters: tuple[float, ...]
+    hyperparameters: tuple[Number, ...]
     summary: torch.Tensor | None  # See `Optimizer._summary`.
-    step: int  # The first is 1.
+    step: int | torch.Tensor  # The first is 1.
     stochastic_rounding: bool
 
     def args(self, dtype: torch.dtype) -> UpdateArgs:
-        spec: Any = _spec(self.function, dtype if self.stochastic_rounding else None)
-        return UpdateArgs(spec, self.hyperparameters, self.summary, self.step % 2**31)
+        step, values, live = self.step, self.hyperparameters, None
+        if isinstance(step, int):
+            step %= _STEP_PERIOD.value
+        else:
+            live = sum(torch.is_tensor(value) << i for i, value in enumerate(values))
+        rounded_to = dtype if self.stochastic_rounding else None
+        spec: Any = _spec(self.function, rounded_to, len(values), live)
+        return UpdateArgs(spec, values, self.summary, step)
 
 
 @cache
-def _spec(function: Callable[..., Any], rounded_to: torch.dtype | None) -> Bound:
-    rounding = None if rounded_to is None else PRECISIONS[rounded_to]
-    return Bound(UpdateSpec(tl.constexpr(for_triton(function)), rounding))
+def _spec(
+    function: Callable[..., Any], rounded_to: torch.dtype | None, count: int, live: int | None
+) -> Bound:
+    spec = UpdateSpec(
+        function=tl.constexpr(for_triton(function)),
+        rounding=None if rounded_to is None else PRECISIONS[rounded_to],
+        hyperparameter_count=tl.constexpr(count),
+        live_hyperparameters=tl.constexpr(live or 0),
+        is_step_live=tl.constexpr(live is not None),
+    )
+    return Bound(spec)
 
 
 def update_torch(
@@ -65,11 +87,11 @@ def update_torch(
     states = [rows.read(tiers).view(len(ids), -1) for tiers in buffers.states.values()]
     summary = () if update.summary is None else (update.summary,)
     weights, *states = for_torch(update.function)(
-        weights, gradients, table.dim, *states, *update.hyperparameters, *summary
+        weights, gradients, table.dim, *states, *map(float, update.hyperparameters), *summary
     )
     if update.stochastic_rounding:
         precision = PRECISIONS[buffers.dtype]
-        weights = round_torch(weights, precision, table.seed, update.step, rows.ids)
+        weights = round_torch(weights, precision, table.seed, int(update.step), rows.ids)
     rows.write(buffers.weights, weights.to(buffers.dtype))
     for tiers, state in zip(buffers.states.values(), states, strict=True):
         rows.write(tiers, state[:, 0] if tiers.per_row else state)
@@ -135,14 +157,22 @@ def update_rows(
     arguments = (loaded.tiles[0], gradients, block.dim.to(tl.float32)[:, None])
     for i in tl.static_range(buffers.state_count):
         arguments = arguments + (loaded.tiles[1 + i],)  # type: ignore
-    if update.summary is None:
-        results = update.spec.function(*arguments, *update.hyperparameters)
-    else:
-        results = update.spec.function(*arguments, *update.hyperparameters, load(update.summary, 0))
+    for i in tl.static_range(update.spec.hyperparameter_count):
+        if update.spec.live_hyperparameters >> i & 1:
+            arguments = arguments + (load(update.hyperparameters[i], 0).to(tl.float32),)  # type: ignore
+        else:
+            arguments = arguments + (update.hyperparameters[i],)  # type: ignore
+    if update.summary is not None:
+        arguments = arguments + (load(update.summary, 0),)  # type: ignore
+    results = update.spec.function(*arguments)
     weights = results[0]
     if update.spec.rounding is not None:
         seed = table_field(buffers, block.table, SEED)
-        weights = round_triton(weights, update.spec.rounding, seed, update.step, block.row, columns)
+        if update.spec.is_step_live:
+            step = load(update.step, 0).to(tl.int64) % _STEP_PERIOD
+        else:
+            step = update.step
+        weights = round_triton(weights, update.spec.rounding, seed, step, block.row, columns)
 
     # Several threads read a row's scalars and one of them writes, so all must have read by now.
     tl.debug_barrier()
