@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 import torch
 import typer
 
-from sharded_tbe.bench import serving
 from sharded_tbe.bench.harness.workloads import GROUPS, SUITE, Dtype, IdType, OptimizerName, select
 from sharded_tbe.bench.jobs import commands as jobs
 from sharded_tbe.bench.planner import commands as planner
+from sharded_tbe.bench.serving import command as serving
 from sharded_tbe.bench.tables import figure
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import Policy

@@ -214,6 +214,16 @@ def deltas_after(folder: Path, version: Version) -> list[Path]:
     ]
 
 
+def deltas_to_apply(folder: Path, version: Version) -> list[Path]:
+    """What takes a lookup at `version` to the newest weights in `folder`, if anything can."""
+    if (folder / MANIFEST).exists():
+        raise InvalidValueError(f"{folder} is one export or delta, not a folder of deltas")
+    models = {delta.short_model for delta in list_deltas(folder)}
+    if models and version.short_model not in models:
+        raise InvalidValueError(f"every delta in {folder} is for another model")
+    return deltas_after(folder, version)
+
+
 def _part_name(table: int, part: int) -> str:
     return f"table-{table:04d}-{part:05d}.safetensors"
 

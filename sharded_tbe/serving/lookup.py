@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,6 @@ from sharded_tbe.embedding.inputs import FLOAT_TYPES, Arguments, InputFormat
 from sharded_tbe.errors import BoundsError, CapacityError, InvalidValueError
 from sharded_tbe.serving import files, requests
 from sharded_tbe.serving.files import Snapshot
-from sharded_tbe.serving.manifest import MANIFEST
 from sharded_tbe.serving.nbit import NBitTables, padded
 from sharded_tbe.serving.reports import LookupStats, Reports
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, MAX_STEPS, Placement
@@ -52,7 +51,7 @@ class Lookup(nn.Module):
         stats_interval: int = 100,
     ) -> None:
         super().__init__()
-        export = Snapshot.of_export(path)
+        export = self._open(Snapshot.of_export(path))
         manifest = export.manifest
         self.device = resolve_device(device)
         if self.device.type == "meta":
@@ -178,37 +177,13 @@ class Lookup(nn.Module):
             self.features, ids, lengths or {}, offsets or {}, weights or {}, include_last_offset
         )
 
-    @torch.inference_mode()
     def apply_delta(self, path: str | os.PathLike[str]) -> None:
         """Apply the delta that follows this version. A lookup sees all of it or none of it."""
-        delta = Snapshot(path)
-        delta.check_follows(self._served, self._precision, self._tables)
-        dense, updates = delta.dense(), []
-        for number, table in enumerate(self._tables):
-            for ids, packed in delta.parts(table.name):
-                ids, packed = ids.to(self.device), packed.to(self.device)
-                if self._remapping is not None:
-                    ids = self._remapping.tables[number][ids].long()
-                    ids, packed = ids[ids >= 0], packed[ids >= 0]
-                updates.append((number, ids, packed))
-        with self._exclusive():
-            # Another thread may have applied a delta while this one was read.
-            delta.check_follows(self._served, self._precision, self._tables)
-            for number, ids, packed in updates:
-                self._nbit.update(number, ids, packed)
-            self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
-        rows = sum(len(ids) for _, ids, _ in updates)
-        self.logger.info("updated %d rows to %s", rows, self._served)
+        self._commit(self._read_delta(path))
 
     def apply_deltas(self, folder: str | os.PathLike[str]) -> int:
         """Apply, in order, the deltas in `folder` that are newer. Returns how many there were."""
-        folder = Path(folder).expanduser()
-        if (folder / MANIFEST).exists():
-            raise InvalidValueError(f"{folder} is one export or delta, not a folder of deltas")
-        models = {delta.short_model for delta in files.list_deltas(folder)}
-        if models and self._served.short_model not in models:
-            raise InvalidValueError(f"every delta in {folder} is for another model")
-        newer = files.deltas_after(folder, self._served)
+        newer = files.deltas_to_apply(Path(folder).expanduser(), self._served)
         for path in newer:
             self.apply_delta(path)
         return len(newer)
@@ -231,6 +206,37 @@ class Lookup(nn.Module):
         """The number of bad ids and offsets so far, for each table that has had any."""
         with self._exclusive():
             return self._reports.by_table()
+
+    def _open(self, snapshot: Snapshot) -> Snapshot:
+        """What this lookup serves of an export or a delta. A shard serves only a part."""
+        return snapshot
+
+    @torch.inference_mode()
+    def _read_delta(self, path: str | os.PathLike[str]) -> "_PendingDelta":
+        """Read and check a whole delta. This changes nothing, and holds up no lookup."""
+        delta = self._open(Snapshot(path))
+        delta.check_follows(self._served, self._precision, self._tables)
+        dense, updates = delta.dense(), []
+        for number, table in enumerate(self._tables):
+            for ids, packed in delta.parts(table.name):
+                ids, packed = ids.to(self.device), packed.to(self.device)
+                if self._remapping is not None:
+                    ids = self._remapping.tables[number][ids].long()
+                    ids, packed = ids[ids >= 0], packed[ids >= 0]
+                updates.append((number, ids, packed))
+        return _PendingDelta(delta, dense, updates)
+
+    @torch.inference_mode()
+    def _commit(self, pending: "_PendingDelta") -> None:
+        delta, dense, updates = pending
+        with self._exclusive():
+            # Another thread may have applied a delta while this one was read.
+            delta.check_follows(self._served, self._precision, self._tables)
+            for number, ids, packed in updates:
+                self._nbit.update(number, ids, packed)
+            self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
+        rows = sum(len(ids) for _, ids, _ in updates)
+        self.logger.info("updated %d rows to %s", rows, self._served)
 
     @property
     def _on_cuda(self) -> bool:
@@ -284,6 +290,14 @@ class Lookup(nn.Module):
         size = max(ids, output_rows * self._output.padded_width)
         check_count("the size of a request and of its output", size, 0, MAX_ELEMENTS)
         return request, request.sizes
+
+
+class _PendingDelta(NamedTuple):
+    """A delta that has been read and checked, and not yet applied."""
+
+    snapshot: Snapshot
+    dense: dict[str, Tensor]
+    updates: list[tuple[int, Tensor, Tensor]]
 
 
 class _OutputColumns:

@@ -1,0 +1,1 @@
+"""`sharded-tbe serve`: an export behind the Open Inference Protocol."""
