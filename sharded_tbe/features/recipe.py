@@ -6,6 +6,9 @@ from typing import Literal
 IdMode = Literal["hash", "verbatim", "modulo"]
 DenseTransform = Literal["log", "none"]
 DecimalMark = Literal[".", ","]
+# What a job's rows come from. The defaults of its recipe depend on that.
+FileKind = Literal["text", "parquet", "npy"]
+SourceKind = FileKind | Literal["synthetic"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +23,10 @@ class SparseRecipe:
     trim: bool = False  # Whether white space around a value is no part of it, even if verbatim.
     separator: str | None = None  # What splits a text value into a list.
     max_length: int | None = None  # How many ids stay, from the end of a list.
+
+    def __post_init__(self) -> None:
+        if self.separator == "" or (self.max_length is not None and self.max_length < 1):
+            raise ValueError(f"feature {self.name!r} has an empty separator or max_length")
 
 
 @dataclass(frozen=True, kw_only=True)

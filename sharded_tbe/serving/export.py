@@ -13,7 +13,7 @@ from sharded_tbe.embedding.inputs import ID_TYPES
 from sharded_tbe.errors import ExistingFileError, InvalidTypeError, InvalidValueError
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot
-from sharded_tbe.serving.manifest import Manifest, StoredTable, Version
+from sharded_tbe.serving.manifest import FORMAT, Manifest, StoredTable, Version
 from sharded_tbe.serving.quantize import Precision
 from sharded_tbe.sizing import MAX_STEPS
 from sharded_tbe.tables import Table
@@ -81,6 +81,7 @@ def export_delta(
             raise InvalidValueError(
                 f"weights must hold table {name!r} as {list(shape)}, as in {after}"
             )
+    _check_dense(dense or {}, parent)
     version = parent.manifest.version.next(check_count("step", step, 0, MAX_STEPS))
     path = Path(folder, files.delta_name(version)).expanduser()
     if path.exists():
@@ -88,13 +89,33 @@ def export_delta(
             f"{after} is already followed by {path}; pass the newest as `after`"
         )
     manifest = parent.manifest.model_copy(
-        update={"version": version, "parent": parent.manifest.version}
+        update={
+            "format": FORMAT,
+            "version": version,
+            "parent": parent.manifest.version,
+            # Format 1 does not list the shapes, and this delta may hold only some of the tensors.
+            "dense_shapes": parent.manifest.dense_shapes or {},
+        }
     )
     chunks = [
         _chunks(table, weights[name], changed[name]) if name in changed else ()
         for name, table in parent.tables.items()
     ]
     return files.write(path, manifest, chunks, dense or {}, replace=False).path
+
+
+def _check_dense(dense: Mapping[str, Tensor], parent: Snapshot) -> None:
+    """Raise for a tensor that is no part of the export's dense model, if it has one."""
+    shapes = parent.manifest.dense_shapes
+    if not shapes:
+        return
+    check_names("dense", dense, shapes, "the dense tensor")
+    for key, value in dense.items():
+        if isinstance(value, Tensor) and list(value.shape) != shapes[key]:
+            raise InvalidValueError(
+                f"dense must hold {key!r} as {shapes[key]}, as in {parent.path}, not as "
+                f"{list(value.shape)}"
+            )
 
 
 def _describe(name: str, weights: Tensor, pooling: TablePooling) -> StoredTable:

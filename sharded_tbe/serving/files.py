@@ -9,6 +9,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -31,6 +32,7 @@ from sharded_tbe.serving.manifest import (
     StoredTable,
     Version,
     read_manifest,
+    shapes_of,
 )
 from sharded_tbe.serving.quantize import MAX_VALUE, Precision, quantize, row_bytes
 
@@ -114,6 +116,18 @@ class Snapshot:
                 raise InvalidValueError(
                     f"{self.path} has no table {table.name!r} of {table.rows:,} x {table.dim}"
                 )
+            if other.pooling != table.pooling:
+                raise InvalidValueError(
+                    f"{self.path} was trained with {other.pooling} pooling of table "
+                    f"{table.name!r}, and the export with {table.pooling}. Load a new export"
+                )
+
+    def check_matches(self, export: Manifest) -> None:
+        """Raise if this delta has other features, another recipe or another dense model."""
+        if difference := self.manifest.difference_from(export):
+            raise InvalidValueError(
+                f"{self.path} was not trained as the export was: {difference}. Load a new export"
+            )
 
     def size(self) -> int:
         """The bytes of all its files."""
@@ -177,7 +191,15 @@ def write(
         # Safetensors refuses tensors that share memory, as tied weights do.
         copies = {key: value.detach().cpu().contiguous().clone() for key, value in dense.items()}
         dense_crc32 = _write_file(folder / DENSE, safetensors.torch.save(copies))
-        written = manifest.model_copy(update={"tables": tables, "dense_crc32": dense_crc32})
+        shapes = shapes_of(dense) if manifest.dense_shapes is None else manifest.dense_shapes
+        written = manifest.model_copy(
+            update={
+                "tables": tables,
+                "dense_crc32": dense_crc32,
+                "dense_shapes": shapes,
+                "written_at": datetime.now(UTC),
+            }
+        )
         _write_file(folder / MANIFEST, written.model_dump_json(indent=1).encode())
     return Snapshot(path)
 
@@ -218,10 +240,26 @@ def deltas_to_apply(folder: Path, version: Version) -> list[Path]:
     """What takes a lookup at `version` to the newest weights in `folder`, if anything can."""
     if (folder / MANIFEST).exists():
         raise InvalidValueError(f"{folder} is one export or delta, not a folder of deltas")
-    models = {delta.short_model for delta in list_deltas(folder)}
-    if models and version.short_model not in models:
+    newest = {delta.short_model: delta.path for delta in list_deltas(folder)}
+    own = newest.pop(version.short_model, None)
+    if newest and own is None:
         raise InvalidValueError(f"every delta in {folder} is for another model")
+    if newest and own is not None and (own_time := _written_at(own)):
+        for other in newest.values():
+            if (_written_at(other) or own_time) > own_time:
+                raise InvalidValueError(
+                    f"{other} is for another model, and newer than every delta of this one: "
+                    "training has started afresh. Load a new export"
+                )
     return deltas_after(folder, version)
+
+
+def _written_at(delta: Path) -> datetime | None:
+    """None if the delta is damaged. One of format 1 counts as older than any of format 2."""
+    try:
+        return Snapshot(delta).manifest.written_at or datetime.min.replace(tzinfo=UTC)
+    except (InvalidValueError, OSError):
+        return None
 
 
 def _part_name(table: int, part: int) -> str:

@@ -1,17 +1,31 @@
 """`manifest.json`: what an export or a delta holds, and which version of the weights it is."""
 
+import json
 import uuid
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
+from torch import Tensor
 
 from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.features.recipe import DecimalMark, Recipe, SourceKind
+from sharded_tbe.models.description import ModelDescription
 from sharded_tbe.serving.quantize import Precision
 from sharded_tbe.tables import MAX_DIM, MAX_ROWS
 
 MANIFEST = "manifest.json"
+FORMAT: Final = 2
 PART_VALUES = 2**23  # A part is quantized at once, from 32 MiB of fp32.
 SHORT_ID = 8  # Folder names and messages give this many digits of an id.
 
@@ -69,10 +83,21 @@ class StoredTable(BaseModel):
         return max(1, PART_VALUES // self.dim)
 
 
+class TrainingFiles(BaseModel):
+    """How a job read its files, as far as the recipe does not say. The names are `data`'s."""
+
+    kind: SourceKind
+    format: str
+    label: str
+    encoding: str
+    quotes: bool | None
+    decimal: DecimalMark | None
+
+
 class Manifest(BaseModel):
     """The description of an export or, if it has a `parent`, of the delta that follows that."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = FORMAT
     version: Version
     parent: Version | None = None
     precision: Precision
@@ -80,6 +105,14 @@ class Manifest(BaseModel):
     features: list[tuple[str, str]]
     tables: list[StoredTable] = Field(min_length=1)
     dense_crc32: int = 0
+    # Format 1 has none of the fields below.
+    written_at: AwareDatetime | None = None
+    # The shape of each of the model's dense tensors, of which a delta may hold only some.
+    dense_shapes: dict[str, list[int]] | None = None
+    # Only a job knows these three.
+    recipe: Recipe | None = None
+    dense_model: ModelDescription | None = None
+    training_files: TrainingFiles | None = None
 
     @model_validator(mode="after")
     def _check_table_names(self) -> Self:
@@ -92,10 +125,53 @@ class Manifest(BaseModel):
                 raise ValueError(f"feature {feature!r} looks up {table!r}, which is not a table")
         return self
 
+    @model_validator(mode="after")
+    def _check_recipe(self) -> Self:
+        known = [part is not None for part in (self.recipe, self.dense_model, self.training_files)]
+        if any(known) and not all(known):
+            raise ValueError("recipe, dense_model and training_files belong together")
+        if self.recipe is not None:
+            rows = {table.name: table.rows for table in self.tables}
+            features = [(feature, rows[table]) for feature, table in self.features]
+            if [(feature.name, feature.rows) for feature in self.recipe.sparse] != features:
+                raise ValueError("the recipe is for other features, or tables of other sizes")
+        return self
+
+    def difference_from(self, export: "Manifest") -> str | None:
+        """How this describes another model than `export` does, in what both of them record."""
+        old, new = export._describe_model(), self._describe_model()
+        shared = [key for key in old if old[key] and new[key]]
+        return first_difference(
+            {key: old[key] for key in shared}, {key: new[key] for key in shared}
+        )
+
+    def _describe_model(self) -> dict[str, Any]:
+        described = self.model_dump(include={"features", "recipe", "dense_model", "dense_shapes"})
+        if recipe := described["recipe"]:
+            recipe["sparse"] = {feature["name"]: feature for feature in recipe["sparse"]}
+        return described
+
     @property
     def kind(self) -> str:
         """What to call the folder in a message."""
         return "an export" if self.parent is None else "a delta"
+
+
+def shapes_of(state: Mapping[str, Tensor]) -> dict[str, list[int]]:
+    return {key: list(tensor.shape) for key, tensor in state.items()}
+
+
+def first_difference(old: Any, new: Any, key: str = "") -> str | None:
+    """The first place at which two trees of plain data differ, in words."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in {**old, **new}:
+            inner = f"{key}.{name}" if key else name
+            if difference := first_difference(old.get(name), new.get(name), inner):
+                return difference
+        return None
+    # As text, a NaN among a model's options equals itself.
+    before, after = ("unset" if value is None else json.dumps(value) for value in (old, new))
+    return None if before == after else f"{key} was {before} and is now {after}"
 
 
 def read_manifest(file: Path) -> Manifest:
@@ -107,7 +183,7 @@ def read_manifest(file: Path) -> Manifest:
         first = error.errors()[0]
         if first["loc"] == ("format",):
             raise InvalidValueError(
-                f"{file} has format {first['input']!r}; this sharded-tbe reads format 1"
+                f"{file} has format {first['input']!r}; this sharded-tbe reads formats 1 and 2"
             ) from None
         key = ".".join(map(str, first["loc"])) or "top level"
         raise InvalidValueError(f"{file} is damaged: {key}: {first['msg']}") from None

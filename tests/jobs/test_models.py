@@ -9,9 +9,9 @@ from torch import nn
 from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.jobs.config.job import ModelConfig
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.models.builtin import DCN, DLRM
 from sharded_tbe.jobs.training import seeding
 from sharded_tbe.jobs.training.seeding import initialize
+from sharded_tbe.models.builtin import DCN, DLRM
 from tests.jobs.support import small_job
 
 

@@ -110,7 +110,7 @@ def test_a_delta_is_never_overwritten(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format=2), "has format 2"),
+        (lambda m: m.update(format=3), "has format 3"),
         (lambda m: m.pop("tables"), "damaged: tables"),
         (lambda m: m["features"].append(["a", "gone"]), "'gone', which is not a table"),
         (lambda m: m["tables"].append(m["tables"][0]), "2 tables are named 'user'"),

@@ -1,6 +1,5 @@
 """`sharded-tbe export`: a job's checkpoint as quantized tables, with what that costs."""
 
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,27 +11,22 @@ from torch import Tensor, nn
 from sharded_tbe import checkpoint
 from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.jobs import output
-from sharded_tbe.jobs.config.changes import changed_settings
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data.corrections import READING
 from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.divergence import check_dense_model
-from sharded_tbe.jobs.export.contents import job_manifest
+from sharded_tbe.jobs.export.contents import SavedVersion, job_manifest
 from sharded_tbe.jobs.export.display import print_report, with_progress
 from sharded_tbe.jobs.export.pruning import kept_rows
 from sharded_tbe.jobs.export.quality import HeldOutSample
+from sharded_tbe.jobs.export.settings import checked_training_data
 from sharded_tbe.jobs.metrics import Metrics
 from sharded_tbe.jobs.models import build_model
 from sharded_tbe.jobs.training import resume, retention
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot
-from sharded_tbe.serving.manifest import StoredTable, Version
+from sharded_tbe.serving.manifest import Manifest, StoredTable
 from sharded_tbe.serving.quantize import row_bytes
-
-# These settings decide only how the weights were trained, so an export need not repeat them.
-_OF_TRAINING = re.compile(r"seed|(data|embeddings|optimizer|train)\..+|tables\..+\.frozen")
-# The data may be other files, but its values must turn into the same rows and numbers.
-_OF_INPUTS = re.compile(r"data\.(ids|dense_transform|features\..+\.(ids|missing))")
 
 
 def export_command(job: Job) -> None:
@@ -46,10 +40,9 @@ def export(job: Job) -> dict[str, Any]:
     """Write the export, a part of a table at a time, and return its report."""
     source = _find_checkpoint(job)
     reader = checkpoint.Reader(source)
-    version = _checked_version(job, source, reader)
+    manifest = _checked_manifest(job, source, reader)
     model = _load_dense_model(job, source, reader)
-    check_dense_model(model, version.step)
-    manifest = job_manifest(job, version)
+    check_dense_model(model, manifest.version.step)
     sample, kept = HeldOutSample(job), kept_rows(job)
     before: Metrics = {}
 
@@ -73,7 +66,7 @@ def export(job: Job) -> dict[str, Any]:
     return {
         "path": str(path),
         "checkpoint": str(source),
-        "step": version.step,
+        "step": manifest.version.step,
         "precision": manifest.precision,
         "file_bytes": written.size(),
         "tables": sizes,
@@ -92,25 +85,21 @@ def _find_checkpoint(job: Job) -> Path:
     return source
 
 
-def _checked_version(job: Job, source: Path, reader: checkpoint.Reader) -> Version:
-    """The version of a checkpoint's weights, once it is clear that they are of the job's model."""
+def _checked_manifest(job: Job, source: Path, reader: checkpoint.Reader) -> Manifest:
+    """What describes a checkpoint's weights, once it is clear that they are of the job's model."""
     try:
         record = resume.read_record(source, reader)
     except InvalidValueError as error:
         raise InvalidValueError(
             f"{error}; export other weights with sharded_tbe.serving.export_tables"
         ) from None
-    for change in changed_settings(record.settings, job):
-        if _OF_INPUTS.fullmatch(change.key) or not _OF_TRAINING.fullmatch(change.key):
-            raise InvalidValueError(
-                f"{source} is of another model: {change}. Give `export` the settings that "
-                "`train` had"
-            )
+    saved = SavedVersion.model_validate_json(record.progress.version)
+    trained_on = checked_training_data(job, source, record.settings, saved.source_kind)
     reads_data = job.export.eval_rows or job.export.min_uses
     is_old = record.reading < READING
     if reads_data and is_old and (warning := JobData(job).reading_warning(source, record.reading)):
         warnings.warn(warning, stacklevel=1)
-    return Version.model_validate_json(record.progress.version)
+    return job_manifest(job, trained_on, saved.version)
 
 
 def _load_dense_model(job: Job, source: Path, reader: checkpoint.Reader) -> nn.Module:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.config.job import Job
 
 # The settings that shape the weights. Engine, ranks, placement and the job's length do not.
@@ -43,6 +44,21 @@ def shaping_settings(job: Job, exclude_defaults: bool = False) -> dict[str, Any]
     """The settings that shape the job's weights, by their dotted keys."""
     tree = job.model_dump(mode="json", include=SHAPING, exclude_defaults=exclude_defaults)
     return {**dict(_flatten(tree)), "the order of the features": list(job.features)}
+
+
+def saved_data(saved: dict[str, Any]) -> DataConfig:
+    """The `data` section that a checkpoint's `saved` settings record."""
+    section: dict[str, Any] = {"features": {}, "synthetic": {}}
+    for key, value in saved.items():
+        # A feature's name may have dots of its own.
+        match key.split("."):
+            case ["data", "features", *name, field]:
+                section["features"].setdefault(".".join(name), {})[field] = value
+            case ["data", "synthetic", field]:
+                section["synthetic"][field] = value
+            case ["data", field]:
+                section[field] = value
+    return DataConfig.model_validate(section)
 
 
 def changed_settings(saved: dict[str, Any], job: Job) -> list[ChangedSetting]:

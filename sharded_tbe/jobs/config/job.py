@@ -12,10 +12,9 @@ from sharded_tbe.jobs.config.fields import UserPath, matching, quoted
 from sharded_tbe.jobs.config.optimizers import OptimizerConfig
 from sharded_tbe.jobs.config.planner import PlannerConfig
 from sharded_tbe.jobs.config.tables import EmbeddingsConfig, TableConfig, TableName
+from sharded_tbe.models.description import TYPE_PATTERN, ModelDescription
 
-ModelType = Annotated[
-    str, matching(r"dlrm|dcn|\w[\w.]*:[\w.]+", "dlrm, dcn or package.module:Class")
-]
+ModelType = Annotated[str, matching(TYPE_PATTERN, "dlrm, dcn or package.module:Class")]
 Switch = Annotated[Literal["auto"] | bool, matching("auto|(?i:true|false)", "auto, true or false")]
 
 
@@ -38,6 +37,10 @@ class ModelConfig(Section):
     @property
     def is_built_in(self) -> bool:
         return ":" not in self.type
+
+    @property
+    def description(self) -> ModelDescription:
+        return ModelDescription(**dict(self))
 
     @model_validator(mode="after")
     def _options_are_used(self) -> Self:

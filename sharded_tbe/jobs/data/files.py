@@ -2,12 +2,14 @@
 
 import bisect
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
-from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.errors import InvalidValueError, MissingFileError
+from sharded_tbe.features.recipe import FileKind, SourceKind
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.formats import npy
 from sharded_tbe.jobs.data.formats.base import File, FileLoader
@@ -15,8 +17,8 @@ from sharded_tbe.jobs.data.formats.parquet import ParquetFile
 from sharded_tbe.jobs.data.formats.text import counting
 from sharded_tbe.jobs.data.formats.text.file import TextFile
 from sharded_tbe.jobs.data.parallel.workers import Workers
-from sharded_tbe.jobs.data.paths import partitions_of
-from sharded_tbe.jobs.data.recipes import FileKind, recipe_for
+from sharded_tbe.jobs.data.paths import find_files, partitions_of
+from sharded_tbe.jobs.data.recipes import recipe_for
 from sharded_tbe.jobs.data.rows import NO_END, Chunks, overlap
 
 _BINARY_KINDS: dict[str, FileKind] = {"parquet": "parquet", "npy": "npy"}
@@ -24,6 +26,20 @@ _BINARY_KINDS: dict[str, FileKind] = {"parquet": "parquet", "npy": "npy"}
 
 def kind_of(path: Path, config: DataConfig) -> FileKind:
     return _BINARY_KINDS.get(path.suffix[1:].lower()) or _BINARY_KINDS.get(config.format, "text")
+
+
+def source_kind(config: DataConfig) -> SourceKind:
+    """The kind of a job's first file. If its files are gone, `data.path` alone must tell."""
+    if config.format == "synthetic":
+        return "synthetic"
+    patterns = [config.path] if isinstance(config.path, str) else config.path or [""]
+    try:
+        # Whoever reads the files gets the warnings.
+        with warnings.catch_warnings(action="ignore"):
+            first = find_files("data.path", patterns, config.format)[0]
+    except (InvalidValueError, MissingFileError):
+        first = Path(patterns[0])
+    return kind_of(first, config)
 
 
 class Files:

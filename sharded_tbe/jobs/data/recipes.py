@@ -1,16 +1,17 @@
 """A job's `data` settings as a recipe."""
 
 from collections.abc import Mapping
-from typing import Literal
 
-from sharded_tbe.features.recipe import DenseRecipe, Recipe, SparseRecipe
+from sharded_tbe.features.recipe import DenseRecipe, Recipe, SourceKind, SparseRecipe
 from sharded_tbe.jobs.config.data import MISSING_WORDS, DataConfig
 
-FileKind = Literal["text", "parquet", "npy"]
+GENERATED_SEPARATOR = ","
 
 
-def recipe_for(kind: FileKind, config: DataConfig, features: Mapping[str, int]) -> Recipe:
-    """The recipe for one kind of file, on which the defaults depend."""
+def recipe_for(kind: SourceKind, config: DataConfig, features: Mapping[str, int]) -> Recipe:
+    """The recipe for one kind of source, on which the defaults depend."""
+    if kind == "synthetic":
+        return _recipe_of_generated_rows(config, features)
     is_prepared = kind == "npy"
 
     def missing(is_text: bool) -> tuple[str, ...]:
@@ -39,4 +40,27 @@ def recipe_for(kind: FileKind, config: DataConfig, features: Mapping[str, int]) 
                 max_length=feature.max_length,
             )
         )
+    return Recipe(dense=dense, sparse=tuple(sparse))
+
+
+def _recipe_of_generated_rows(config: DataConfig, features: Mapping[str, int]) -> Recipe:
+    """Generated ids are rows already, and generated numbers reach the model as they are."""
+    missing = tuple(MISSING_WORDS)
+    columns = tuple(f"I{number + 1}" for number in range(config.synthetic.dense))
+    sparse = []
+    for name, rows in features.items():
+        feature = config.feature(name)
+        usual_separator = GENERATED_SEPARATOR if feature.ids_per_bag > 1 else None
+        sparse.append(
+            SparseRecipe(
+                name=name,
+                column=feature.column or name,
+                rows=rows,
+                ids="modulo",
+                missing=missing,
+                trim=True,
+                separator=feature.separator or usual_separator,
+            )
+        )
+    dense = DenseRecipe(columns=columns, transform="none", missing=missing)
     return Recipe(dense=dense, sparse=tuple(sparse))

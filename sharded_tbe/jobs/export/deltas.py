@@ -10,8 +10,9 @@ from sharded_tbe._util.ranks import on_first_rank, together
 from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
+from sharded_tbe.jobs.data.files import source_kind
 from sharded_tbe.jobs.divergence import check_dense_model
-from sharded_tbe.jobs.export.contents import job_manifest, used_rows
+from sharded_tbe.jobs.export.contents import SavedVersion, TrainedOn, job_manifest, used_rows
 from sharded_tbe.jobs.ranks import Ranks
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot
@@ -33,6 +34,7 @@ class DeltaWriter:
     ) -> None:
         self._job, self._ranks, self._model = job, ranks, model
         self._shards = shards
+        self._trained_on = TrainedOn(job.data, source_kind(job.data))
         self._folder = job.output_dir / "deltas"
         self._writes_deltas = job.export.delta_every is not None
         # A flag for each row that this rank's batches have used since the last version.
@@ -42,7 +44,7 @@ class DeltaWriter:
             if self._writes_deltas
         }
         if saved_version:
-            saved = Version.model_validate_json(saved_version)
+            saved = SavedVersion.model_validate_json(saved_version).version
             self._version = on_first_rank(lambda: self._follow_deltas(saved), ranks.group)
             self._weights_differ = self._version != saved
         else:
@@ -65,7 +67,7 @@ class DeltaWriter:
             if self._writes_deltas:
                 self._write(version)
             self._version, self._weights_differ = version, False
-        return self._version.model_dump_json()
+        return SavedVersion.of(self._version, self._trained_on.kind).model_dump_json()
 
     def _follow_deltas(self, version: Version) -> Version:
         """The last version that deltas lead to from `version`. Their rows count as changed.
@@ -86,7 +88,7 @@ class DeltaWriter:
         # The rows are checked as they are quantized.
         with together(self._ranks.group):
             check_dense_model(self._model, version.step)
-        manifest = job_manifest(self._job, version, parent=self._version)
+        manifest = job_manifest(self._job, self._trained_on, version, parent=self._version)
         chunks = [self._changed_rows(table) for table in manifest.tables]
         with together(self._ranks.group):
             try:

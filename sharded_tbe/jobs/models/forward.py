@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.models.building import checked_logits
 
 
 class DenseForward:
@@ -32,18 +32,11 @@ class DenseForward:
 
     def run_model(self, model: nn.Module, dense: Tensor, pooled: Tensor) -> Tensor:
         """Float32 logits for inputs that are already pooled, and have no padding."""
-        rows = len(dense)
         if not self._config.is_built_in:
             pooled = pooled.clone()  # Autograd would not let the model change a leaf in place.
         with torch.autocast(dense.device.type, torch.bfloat16, enabled=self._autocast):
             logits = model(dense, pooled)
-        if not isinstance(logits, Tensor) or logits.shape not in ((rows,), (rows, 1)):
-            got = f"shape {list(logits.shape)}" if isinstance(logits, Tensor) else type(logits)
-            raise InvalidValueError(
-                f"model.type: {self._config.type} must return one logit for each of a batch's "
-                f"{rows} rows, not {got}"
-            )
-        return logits.flatten().float()
+        return checked_logits(logits, len(dense), self._config.type)
 
     def _pool(self, lengths: Tensor, sums: Tensor) -> Tensor:
         if not self._any_mean:

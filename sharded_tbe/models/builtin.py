@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from sharded_tbe.jobs.config.job import ModelConfig
+from sharded_tbe.models.description import ModelDescription
 
 
 def _mlp(widths: Sequence[int]) -> nn.Sequential:
@@ -24,7 +24,7 @@ def _head(widths: Sequence[int]) -> nn.Sequential:
 class DLRM(nn.Module):
     """Dot products of every pair of features. Narrow features are projected to the widest."""
 
-    def __init__(self, dense_inputs: int, dims: list[int], config: ModelConfig) -> None:
+    def __init__(self, dense_inputs: int, dims: list[int], config: ModelDescription) -> None:
         super().__init__()
         self.dims, self.dim = dims, max(dims)
         self.bottom = _mlp([dense_inputs, *config.bottom, self.dim]) if dense_inputs else None
@@ -57,7 +57,7 @@ class DLRM(nn.Module):
 class DCN(nn.Module):
     """DLRM-DCNv2: low-rank cross layers over all features side by side."""
 
-    def __init__(self, dense_inputs: int, dims: list[int], config: ModelConfig) -> None:
+    def __init__(self, dense_inputs: int, dims: list[int], config: ModelDescription) -> None:
         super().__init__()
         self.bottom = _mlp([dense_inputs, *config.bottom, max(dims)]) if dense_inputs else None
         width, rank = sum(dims) + (max(dims) if dense_inputs else 0), config.cross_rank

@@ -1,0 +1,56 @@
+"""Whether the settings that `export` was given are those that trained a checkpoint."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.features.recipe import SourceKind
+from sharded_tbe.jobs.config.changes import changed_settings, saved_data
+from sharded_tbe.jobs.config.job import Job
+from sharded_tbe.jobs.data.files import source_kind
+from sharded_tbe.jobs.data.recipes import recipe_for
+from sharded_tbe.jobs.export.contents import TrainedOn
+from sharded_tbe.serving.manifest import first_difference
+
+# An export need not repeat these. They decide how the weights were trained, or which rows are read
+# from which files. Any other setting, a new one too, must be as it was.
+_MAY_DIFFER = re.compile(
+    r"seed|(embeddings|optimizer|train)\..+|tables\..+\.frozen"
+    r"|data\.(format|path|encoding|quotes|eval_fraction|batch_size|shuffle_rows|seed|interleave)"
+    r"|data\.synthetic\.(rows|skew)|data\.features\..+\.(ids_per_bag|skew)"
+)
+
+
+def checked_training_data(
+    job: Job, checkpoint: Path, settings: dict[str, Any], kind: SourceKind | None
+) -> TrainedOn:
+    """The data that a checkpoint's `settings` describe, once it is clear that `job` fits them."""
+    for change in changed_settings(settings, job):
+        if not _MAY_DIFFER.fullmatch(change.key):
+            raise _of_another_model(checkpoint, str(change))
+    data = saved_data(settings)
+    trained_on = TrainedOn(data=data, kind=kind or source_kind(data))
+    if (job.data.format, job.data.path) != (data.format, data.path):
+        given = TrainedOn(data=job.data, kind=source_kind(job.data))
+        if difference := first_difference(_meaning(job, trained_on), _meaning(job, given)):
+            raise _of_another_model(
+                checkpoint, f"data.format and data.path give it other inputs, since {difference}"
+            )
+    return trained_on
+
+
+def _meaning(job: Job, source: TrainedOn) -> dict[str, Any]:
+    """A source's recipe, less what only says how its kind of file spells values."""
+    recipe = recipe_for(source.kind, source.data, job.feature_rows)
+    return {
+        "dense": dataclasses.asdict(dataclasses.replace(recipe.dense, missing=(), decimal=".")),
+        "ids": {feature.name: feature.ids for feature in recipe.sparse},
+    }
+
+
+def _of_another_model(checkpoint: Path, cause: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{checkpoint} is of another model: {cause}. Give `export` the settings that `train` had"
+    )
