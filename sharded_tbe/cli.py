@@ -15,6 +15,7 @@ from sharded_tbe import __version__
 from sharded_tbe.bench.command import app as bench
 from sharded_tbe.errors import UserError, shortened
 from sharded_tbe.jobs.loading import load_job
+from sharded_tbe.server.command import serve
 
 
 def _examples(*commands: str) -> str:
@@ -23,7 +24,7 @@ def _examples(*commands: str) -> str:
 
 
 app = typer.Typer(
-    help="Train, plan and export recommendation models whose embedding tables outgrow a GPU.",
+    help="Train, export and serve recommendation models whose embedding tables outgrow a GPU.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -102,6 +103,14 @@ def export(config: Config, overrides: Overrides = None) -> None:
     from sharded_tbe.jobs.commands.export import export_command
 
     export_command(job)
+
+
+app.command(
+    epilog=_examples(
+        "sharded-tbe serve runs/quickstart/export",
+        "sharded-tbe serve runs/quickstart/export --host 0.0.0.0 --token-file token.txt",
+    )
+)(serve)
 
 
 def main(arguments: list[str] | None = None) -> None:

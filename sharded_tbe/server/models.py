@@ -1,0 +1,270 @@
+"""The models `predict` and `embed`: which inputs each takes, and how it answers a batch."""
+
+import abc
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from sharded_tbe._util.checks import check_names
+from sharded_tbe.features.arrays import (
+    BadValueError,
+    reading_column,
+    reading_items,
+    refuse,
+    to_numpy,
+)
+from sharded_tbe.features.bags import Bags
+from sharded_tbe.features.convert import ModelInputs, convert
+from sharded_tbe.features.recipe import DenseRecipe, Recipe
+from sharded_tbe.server.limits import Limits
+from sharded_tbe.server.protocol import BYTES, Form, Request
+from sharded_tbe.server.refusals import RequestError
+from sharded_tbe.server.tensors import LENGTHS, VALUES, JoinedInputs
+from sharded_tbe.serving.manifest import Manifest
+from sharded_tbe.serving.scoring import PREDICTION, Scorer, merge_bags
+from sharded_tbe.serving.served import ServedTables
+
+MODEL_NAMES = ("predict", "embed")
+_CACHED_BINDINGS = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """What a model makes of some forms of inputs. Requests that share one can share a batch."""
+
+    columns: list[str]  # The model's columns that the inputs give.
+    row_inputs: list[str]  # For each of those, the input whose length is the number of rows.
+    id_inputs: list[str]  # The inputs that hold ids.
+    widths: dict[str, int]  # Each output's values for one row.
+
+    def count_rows(self, request: Request, limits: Limits) -> int:
+        """The request's rows, once it is clear that its inputs agree and are within the limits."""
+        inputs, first = request.inputs, self.row_inputs[0]
+        rows = inputs[first].length
+        for name in self.row_inputs:
+            if inputs[name].length != rows:
+                raise RequestError(
+                    f"input {name!r} has {inputs[name].length:,} rows, but {first!r} has {rows:,}"
+                )
+        limits.check_rows(first, rows)
+        limits.check_ids({n: inputs[n].length * inputs[n].form.width for n in self.id_inputs})
+        check_names("the request", request.outputs, self.widths, "output")
+        return rows
+
+
+class Model(abc.ABC):
+    """One way to ask an export. Any thread may call `bind` and `describe`; one calls the rest."""
+
+    name: str
+
+    def __init__(self, number_columns: Sequence[str], id_columns: Sequence[str]) -> None:
+        self._columns = dict.fromkeys([*number_columns, *id_columns])
+        self._id_columns = set(id_columns)
+        self._bindings: dict[frozenset[Form], Binding] = {}
+
+    def bind(self, forms: frozenset[Form]) -> Binding:
+        """Raises unless the model takes inputs of these forms."""
+        binding = self._bindings.get(forms)
+        if binding is None:
+            if len(self._bindings) >= _CACHED_BINDINGS:
+                self._bindings.clear()
+            binding = self._bindings[forms] = self._bind({f.name: f for f in sorted(forms)})
+        return binding
+
+    def prepare(self, binding: Binding, requests: Sequence[Request], limits: Limits) -> ModelInputs:
+        """Read the values of requests. An error that names a row is right for a single request."""
+        try:
+            joined = JoinedInputs(requests)
+            raw = pa.RecordBatch.from_pydict({n: joined.column(n) for n in binding.columns})
+            inputs = self._convert(binding, raw)
+        except BadValueError as error:
+            row = "" if error.index is None else f", row {error.index}"
+            raise RequestError(f"input {error.column!r}{row}: {error}") from None
+        # Only now is it known how many ids the lists that came as text hold.
+        counts: dict[str, int] = {}
+        for column, bags in zip(self._sources(binding), inputs.sparse, strict=True):
+            counts[column] = counts.get(column, 0) + len(bags.ids)
+        limits.check_ids(counts)
+        return inputs
+
+    def describe(self) -> dict[str, Any]:
+        """The `inputs` and `outputs` of the protocol's model metadata."""
+        widths = self._widths(self._columns)
+        outputs = [_tensor(name, "FP32", self.shape(-1, width)) for name, width in widths.items()]
+        return {"inputs": self._describe_inputs(), "outputs": outputs}
+
+    def _describe_inputs(self) -> list[dict[str, Any]]:
+        return [
+            _tensor(name, BYTES if name in self._id_columns else "FP32", [-1])
+            for name in self._columns
+        ]
+
+    @abc.abstractmethod
+    def shape(self, rows: int, width: int) -> list[int]:
+        """The shape of an output."""
+
+    @abc.abstractmethod
+    def compute(self, binding: Binding, inputs: ModelInputs) -> dict[str, np.ndarray]:
+        """Each output, in float32, with an entry for each row."""
+
+    @abc.abstractmethod
+    def _widths(self, columns: Collection[str]) -> dict[str, int]:
+        """The outputs that these columns give. Raises if they are too few."""
+
+    @abc.abstractmethod
+    def _sources(self, binding: Binding) -> list[str]:
+        """The column of each sparse feature that `_convert` returns."""
+
+    @abc.abstractmethod
+    def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
+        """Raises `BadValueError` for a value of no use."""
+
+    def _bind(self, forms: dict[str, Form]) -> Binding:
+        columns, row_inputs, id_inputs = [], [], []
+        for name in forms:
+            if name in self._columns:
+                column, row_input, id_input = name, name, name
+            else:
+                column = self._column_of_lists(name, forms)
+                row_input, id_input = column + LENGTHS, column + VALUES
+            if name == row_input:
+                columns.append(column)
+                row_inputs.append(row_input)
+                if column in self._id_columns:
+                    id_inputs.append(id_input)
+        return Binding(columns, row_inputs, id_inputs, self._widths(columns))
+
+    def _column_of_lists(self, name: str, forms: dict[str, Form]) -> str:
+        """The column whose lists the input `name` and its partner hold."""
+        column = name.rpartition(".")[0]
+        if not name.endswith((VALUES, LENGTHS)) or column not in self._id_columns:
+            check_names(f"the request to {self.name!r}", [name], self._columns, "input")
+        if column in forms:
+            raise RequestError(f"give input {column!r} or input {name!r}, not both")
+        for needed in (column + VALUES, column + LENGTHS):
+            if needed not in forms:
+                raise RequestError(f"input {name!r} needs input {needed!r} beside it")
+            if forms[needed].width != 1:
+                raise RequestError(f"input {needed!r} must have one dimension")
+        if "INT" not in (datatype := forms[column + LENGTHS].datatype):
+            raise RequestError(f"input {column + LENGTHS!r} must hold integers, not {datatype}")
+        return column
+
+
+class Predict(Model):
+    """Raw rows to predictions."""
+
+    name = "predict"
+
+    def __init__(self, tables: ServedTables, scorer: Scorer) -> None:
+        recipe = scorer.recipe
+        super().__init__(recipe.dense.columns, [feature.column for feature in recipe.sparse])
+        self._tables, self._scorer = tables, scorer
+
+    def shape(self, rows: int, width: int) -> list[int]:
+        return [rows]
+
+    def compute(self, binding: Binding, inputs: ModelInputs) -> dict[str, np.ndarray]:
+        outputs = self._scorer.score(self._tables, inputs)
+        for values in outputs.values():
+            if not np.isfinite(values).all():
+                raise RequestError(
+                    self._explain_overflow(inputs, int(np.isfinite(values).argmin()))
+                )
+        return outputs
+
+    def _widths(self, columns: Collection[str]) -> dict[str, int]:
+        if missing := [name for name in self._columns if name not in columns]:
+            raise RequestError(f"model 'predict' also needs input {', '.join(map(repr, missing))}")
+        return {PREDICTION: 1}
+
+    def _sources(self, binding: Binding) -> list[str]:
+        return [feature.column for feature in self._scorer.recipe.sparse]
+
+    def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
+        return convert(self._scorer.recipe, raw)
+
+    def _explain_overflow(self, inputs: ModelInputs, row: int) -> str:
+        message = f"the model's prediction for row {row} is not a number"
+        if columns := self._scorer.recipe.dense.columns:
+            largest = columns[np.abs(inputs.dense[row]).argmax()]
+            message += f"; the row's largest value is that of input {largest!r}"
+        return message
+
+
+class Embed(Model):
+    """Some or all sparse features to their pooled rows. Without a recipe, ids are rows."""
+
+    name = "embed"
+
+    def __init__(self, tables: ServedTables, manifest: Manifest) -> None:
+        self._tables, self._recipe = tables, manifest.recipe
+        by_name = {table.name: table for table in manifest.tables}
+        self._features = {feature: by_name[table] for feature, table in manifest.features}
+        starts = itertools.accumulate((t.dim for t in self._features.values()), initial=0)
+        self._starts = dict(zip(self._features, starts, strict=False))
+        self._column_of = {feature: feature for feature in self._features}
+        if self._recipe is not None:
+            self._column_of = {feature.name: feature.column for feature in self._recipe.sparse}
+        super().__init__([], list(self._column_of.values()))
+
+    def shape(self, rows: int, width: int) -> list[int]:
+        return [rows, width]
+
+    def compute(self, binding: Binding, inputs: ModelInputs) -> dict[str, np.ndarray]:
+        given = dict(zip(binding.widths, inputs.sparse, strict=True))
+        absent = Bags.empty(len(inputs.dense))
+        pooled = self._tables.pool(*merge_bags([given.get(f, absent) for f in self._features]))
+        if len(given) < len(self._features):
+            parts = [pooled.narrow(1, self._starts[f], dim) for f, dim in binding.widths.items()]
+            pooled = torch.cat(parts, 1)
+        ends = list(itertools.accumulate(binding.widths.values()))
+        return dict(zip(given, np.split(pooled.cpu().numpy(), ends[:-1], axis=1), strict=True))
+
+    def _describe_inputs(self) -> list[dict[str, Any]]:
+        if self._recipe is not None:
+            return super()._describe_inputs()
+        names = itertools.product(self._features, (VALUES, LENGTHS))
+        return [_tensor(feature + ending, "INT64", [-1]) for feature, ending in names]
+
+    def _widths(self, columns: Collection[str]) -> dict[str, int]:
+        features = self._features.items()
+        return {name: table.dim for name, table in features if self._column_of[name] in columns}
+
+    def _sources(self, binding: Binding) -> list[str]:
+        return [self._column_of[feature] for feature in binding.widths]
+
+    def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
+        if self._recipe is not None:
+            asked = tuple(each for each in self._recipe.sparse if each.name in binding.widths)
+            return convert(Recipe(dense=DenseRecipe(), sparse=asked), raw)
+        sparse = []
+        for feature in binding.widths:
+            with reading_column(feature, raw[feature]):
+                sparse.append(_bags_of_rows(raw[feature], self._features[feature].rows))
+        return ModelInputs(np.zeros((len(raw), 0), np.float32), sparse)
+
+
+def _bags_of_rows(column: pa.Array, table_rows: int) -> Bags:
+    """The bags of a column whose ids are rows of the table already."""
+    is_list = pa.types.is_list(column.type)
+    ids = column.values if is_list else column
+    offsets = to_numpy(column.offsets).astype(np.int64) if is_list else np.arange(len(ids) + 1)
+    if not pa.types.is_integer(ids.type):
+        raise BadValueError("this export has no recipe, so its ids must be integers")
+    with reading_items(offsets):
+        refuse(ids, pc.is_null(ids), "cannot be a row; use -1")
+        values = to_numpy(ids)
+        cause = f"is neither -1 nor one of the table's {table_rows:,} rows"
+        refuse(ids, (values < -1) | (values >= table_rows), cause)
+    return Bags(values.astype(np.int64), offsets)
+
+
+def _tensor(name: str, datatype: str, shape: list[int]) -> dict[str, Any]:
+    return {"name": name, "datatype": datatype, "shape": shape}
