@@ -1,6 +1,7 @@
 """Finds a row, in device memory, host memory or a cache slot, at the moment that it is used.
 
-`read` and `write` are the only code that knows how a row is stored, apart from the cache's copies.
+`read` and `write` are the only code that knows how a trained row is stored, apart from the cache's
+copies. `quantized/words.py` knows the same of a served one.
 """
 
 from __future__ import annotations
@@ -167,8 +168,16 @@ def _addresses(
 @triton.jit
 def read(buffers: BufferArgs, tiers: Tiers, location: Location, columns: Tile, mask: Tile) -> Tile:
     """A `[rows, width]` tile in fp32, with zeros outside `mask`."""
+    return read_stored(buffers, tiers, location, columns, mask).to(tl.float32)
+
+
+@triton.jit
+def read_stored(
+    buffers: BufferArgs, tiers: Tiers, location: Location, columns: Tile, mask: Tile
+) -> Tile:
+    """The same in the type of the buffer."""
     addresses, mask = _addresses(buffers, tiers, location, columns, mask)
-    return tl.load(addresses, mask, 0).to(tl.float32)
+    return tl.load(addresses, mask, 0)
 
 
 @triton.jit

@@ -24,6 +24,7 @@ COPY_PROGRAMS, COPY_WARPS = 8, 32
 LATE_COPY_PROGRAMS = 128
 
 _WIDTH_PER_WARP = 512
+_WORDS_PER_WARP = 128
 _NARROW = 32  # Rows up to this width do not fill a warp.
 _IDS_PER_BACKWARD_PROGRAM = 24
 _FULL_WAVE = 4096  # About as many small programs as a large GPU runs at once.
@@ -75,3 +76,18 @@ def backward_grid(ids: int, feature_share: float) -> int:
     expected = int(ids * feature_share / _IDS_PER_BACKWARD_PROGRAM)
     wave = min(cdiv(ids, _LEAST_IDS_PER_BACKWARD_PROGRAM), _FULL_WAVE)
     return shared_grid(max(expected, wave), each=1, most=_MOST_BACKWARD_PROGRAMS)
+
+
+class QuantizedTiles(NamedTuple):
+    """How many quantized rows of one width a program works on at once."""
+
+    warps: int
+    rows: int
+    unroll: int  # Ids of each bag whose rows are in flight.
+
+
+@cache
+def quantized_tiles(words: int) -> QuantizedTiles:
+    """A thread takes 16 bytes of one row."""
+    warps = max(1, words // _WORDS_PER_WARP)
+    return QuantizedTiles(warps, rows=min(warps * _WORDS_PER_WARP // words, 16), unroll=4)

@@ -1,9 +1,7 @@
 """The module that answers lookups from an export, and follows training through deltas."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,20 +9,32 @@ import torch
 from torch import Tensor, nn
 
 from sharded_tbe._util.checks import check_choice, check_count, check_fraction, check_names
-from sharded_tbe._util.devices import resolve_device
+from sharded_tbe._util.compat import INTERPRETED
+from sharded_tbe._util.devices import on_device, resolve_device
 from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe._util.memory import format_bytes
-from sharded_tbe.embedding.inputs import FLOAT_TYPES, Arguments, InputFormat
+from sharded_tbe.embedding.inputs import FLOAT_TYPES, MAX_IDS, InputFormat
 from sharded_tbe.errors import BoundsError, CapacityError, InvalidValueError
 from sharded_tbe.serving import files, requests
 from sharded_tbe.serving.files import Snapshot
-from sharded_tbe.serving.nbit import NBitTables, padded
 from sharded_tbe.serving.reports import LookupStats, Reports
+from sharded_tbe.serving.stores.base import NewRows, Request, RowStore, StoreOptions
+from sharded_tbe.serving.stores.cpu import CpuStore
+from sharded_tbe.serving.stores.gpu import GpuStore
+from sharded_tbe.serving.turns import Turns
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, MAX_STEPS, Placement
+from sharded_tbe.storage.host import with_huge_pages
 from sharded_tbe.tables import BoundsCheck, Pooling
 
-MAX_ELEMENTS = 2**31 - 1  # FBGEMM indexes a request and its output in 32 bits.
 MAX_FEATURES = 2**20
+
+
+class _PendingDelta(NamedTuple):
+    """A delta that has been read and checked, and not yet applied."""
+
+    snapshot: Snapshot
+    dense: dict[str, Tensor]
+    parts: list[NewRows]
 
 
 class Lookup(nn.Module):
@@ -79,47 +89,34 @@ class Lookup(nn.Module):
             )
         self._tables = list({table.name: table for table in tables}.values())
         numbers = {table.name: number for number, table in enumerate(self._tables)}
-        table_map = [numbers[table.name] for table in tables]
-        modes = [pooling or table.pooling for table in tables]
-        self._pooling: Pooling = modes[0] if len(set(modes)) == 1 else "sum"
-        self._format = InputFormat(len(tables), self.features, pooled=self._pooling != "none")
+        options = StoreOptions(
+            tables=self._tables,
+            feature_tables=[numbers[table.name] for table in tables],
+            poolings=[pooling or table.pooling for table in tables],
+            precision=manifest.precision,
+            placements=placements,
+            cache_fraction=cache_fraction,
+            counts_faults=bounds_check != "ignore",
+            device=self.device,
+        )
+        self._format = InputFormat(len(tables), self.features, options.pooled)
+        self._width = sum(self.feature_dims) if options.pooled else self.feature_dims[0]
         self._served, self._precision = manifest.version, manifest.precision
-        self._bounds_check, self._output_dtype = bounds_check, output_dtype
-        means = [mode != self._pooling for mode in modes]
-        dims = self.feature_dims[:1] if self._pooling == "none" else self.feature_dims
-        self._output = _OutputColumns(dims, means, self.device)
-        # A table without rows has a row 0 of zeros for its bad ids.
-        self._limits = torch.tensor([max(table.rows, 1) for table in tables], device=self.device)
-
-        try:
-            self._nbit = NBitTables(
-                self._tables,
-                table_map,
-                placements,
-                manifest.precision,
-                self._pooling,
-                output_dtype,
-                cache_fraction,
-                self.device,
-            )
-            self._remapping = None
-            if any(table.stored_rows < table.rows for table in self._tables):
-                rows = [max(table.rows, 1) for table in self._tables]
-                self._remapping = requests.Remapping(rows, table_map, self.device)
-        except torch.OutOfMemoryError as error:
-            raise CapacityError(
-                f"{export.path} does not fit on {self.device}: place its largest tables as "
-                "'cached' or 'uvm', or lower cache_fraction"
-            ) from error
-        self._load(export)
+        self._is_fatal, self._output_dtype = bounds_check == "fatal", output_dtype
+        with on_device(self.device):
+            self._store = _load(export, options)
         self.dense_state = export.dense()
 
         self.logger = InstanceLogger()
         self.uuid = self.logger.uuid
-        names = [table.name for table in tables]
-        self._reports = Reports(self.logger, names, stats_interval, self.device)
-        self._lock = threading.RLock()
-        self._stream = torch.cuda.current_stream(self.device) if self._on_cuda else None
+        self._reports = Reports(
+            self.logger,
+            [table.name for table in tables],
+            stats_interval,
+            self._store.faults,
+            self._store.counters,
+        )
+        self._turns = Turns(self.device)
         self._describe(export, placements)
 
     @property
@@ -134,30 +131,25 @@ class Lookup(nn.Module):
 
         Takes ids in FBGEMM's layout, with `features * B + 1` offsets, or a `KeyedJaggedTensor`.
         """
-        request, batch = self._check_request(indices, offsets, per_sample_weights)
-        if not batch or not len(request.indices):
-            shape = (batch, sum(self.feature_dims))
-            shape = (0, self.feature_dims[0]) if self._pooling == "none" else shape
-            return torch.zeros(shape, dtype=self._output_dtype, device=self.device)
-        given_ids, given_offsets = request.indices.to(self.device), request.offsets.to(self.device)
-        weights = request.sample_weights
-        if weights is not None:
-            weights = weights.detach().to(self.device).float().contiguous()
-
-        with self._exclusive():
-            indices, offsets = requests.repair(self._limits, given_ids, given_offsets)
-            bounds = offsets[::batch]
-            if self._bounds_check != "ignore":
-                errors = self._reports.count(indices != given_ids, offsets != given_offsets, bounds)
-                if self._bounds_check == "fatal" and (found := self._reports.by_table(errors)):
-                    counts = ", ".join(f"{count} for table {t!r}" for t, count in found.items())
-                    raise BoundsError(f"ids or offsets are out of range: {counts}")
-            if self._remapping is not None:
-                indices, offsets = self._remapping(indices, bounds), offsets.int()
-            output = self._nbit.lookup(indices, offsets, weights)
-            self._reports.after_call(self._nbit.counters())
-
-        return self._output.finish(output, offsets, batch)
+        given = self._format.check(indices, offsets, per_sample_weights, None)
+        count, size, device = given.indices.numel(), given.sizes, self.device
+        if not isinstance(size, int):
+            raise InvalidValueError("a lookup needs the same batch size for every feature")
+        if max(count, given.offsets.numel()) > MAX_IDS:
+            raise InvalidValueError(f"a request may have up to {MAX_IDS:,} ids, and as many bags")
+        shape = size if self._format.pooled else count, self._width
+        if not count:
+            return torch.zeros(shape, dtype=self._output_dtype, device=device)
+        weights = given.sample_weights
+        request = Request(
+            _contiguous_on(device, given.indices),
+            _contiguous_on(device, given.offsets),
+            None if weights is None else _contiguous_on(device, weights.detach().float()),
+            size,
+        )
+        out = with_huge_pages(request.indices.new_empty(shape, dtype=self._output_dtype))
+        self._turns.run(self._look_up, request, out)
+        return out
 
     def merge(
         self,
@@ -189,138 +181,97 @@ class Lookup(nn.Module):
         return len(newer)
 
     def cache_stats(self) -> LookupStats:
-        """FBGEMM's counters, which are zero without a cache. Waits for the device."""
-        with self._exclusive():
-            stats = LookupStats(*self._nbit.counters().tolist())
-            self._reports.log_arrived()
-        return stats
+        """The counters since the start or the last reset. Waits for the device."""
+        return self._turns.run(self._reports.stats)
 
-    @torch.inference_mode()
     def reset_cache_stats(self) -> None:
-        with self._exclusive():
-            self.cache_stats()
-            self._nbit.reset_counters()
-            self._reports.counters_were_reset()
+        self._turns.run(self._reports.reset)
 
     def bounds_errors(self) -> dict[str, int]:
         """The number of bad ids and offsets so far, for each table that has had any."""
-        with self._exclusive():
-            return self._reports.by_table()
+        return self._turns.run(self._reports.errors)
+
+    def _look_up(self, request: Request, out: Tensor) -> None:
+        self._store.look_up(request, out)
+        if self._is_fatal and (found := self._reports.new_errors()):
+            counts = ", ".join(f"{count} for table {name!r}" for name, count in found.items())
+            raise BoundsError(f"ids or offsets are out of range: {counts}")
+        self._reports.after_call()
 
     def _open(self, snapshot: Snapshot) -> Snapshot:
         """What this lookup serves of an export or a delta. A shard serves only a part."""
         return snapshot
 
-    @torch.inference_mode()
-    def _read_delta(self, path: str | os.PathLike[str]) -> "_PendingDelta":
+    def _read_delta(self, path: str | os.PathLike[str]) -> _PendingDelta:
         """Read and check a whole delta. This changes nothing, and holds up no lookup."""
         delta = self._open(Snapshot(path))
         delta.check_follows(self._served, self._precision, self._tables)
-        dense, updates = delta.dense(), []
-        for number, table in enumerate(self._tables):
-            for ids, packed in delta.parts(table.name):
-                ids, packed = ids.to(self.device), packed.to(self.device)
-                if self._remapping is not None:
-                    ids = self._remapping.tables[number][ids].long()
-                    ids, packed = ids[ids >= 0], packed[ids >= 0]
-                updates.append((number, ids, packed))
-        return _PendingDelta(delta, dense, updates)
+        dense = delta.dense()
+        parts = [
+            self._store.convert(number, ids, packed)
+            for number, table in enumerate(self._tables)
+            for ids, packed in delta.parts(table.name)
+        ]
+        _wait_for_stream(self.device)  # Another stream may be the one to apply it.
+        return _PendingDelta(delta, dense, parts)
 
-    @torch.inference_mode()
-    def _commit(self, pending: "_PendingDelta") -> None:
-        delta, dense, updates = pending
-        with self._exclusive():
-            # Another thread may have applied a delta while this one was read.
-            delta.check_follows(self._served, self._precision, self._tables)
-            for number, ids, packed in updates:
-                self._nbit.update(number, ids, packed)
-            self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
-        rows = sum(len(ids) for _, ids, _ in updates)
-        self.logger.info("updated %d rows to %s", rows, self._served)
+    def _commit(self, pending: _PendingDelta) -> None:
+        self._turns.run(self._replace, pending)
+        rows = sum(len(part.numbers) for part in pending.parts)
+        self.logger.info("updated %d rows to %s", rows, pending.snapshot.manifest.version)
 
-    @property
-    def _on_cuda(self) -> bool:
-        return self.device.type == "cuda"
-
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        """Order this caller's work after all earlier work on the rows and the cache."""
-        with self._lock:
-            if self._stream is not None:
-                stream = torch.cuda.current_stream(self.device)
-                if stream != self._stream:
-                    stream.wait_stream(self._stream)
-                    self._stream = stream
-            yield
-
-    def _load(self, export: Snapshot) -> None:
-        for number, table in enumerate(self._tables):
-            start = 0
-            for ids, packed in export.parts(table.name):
-                self._nbit.fill(number, start, packed)
-                if self._remapping is not None:
-                    stored = torch.arange(start, start + len(ids), device=self.device)
-                    self._remapping.tables[number][ids] = stored.int()
-                start += len(ids)
-        if self._on_cuda:
-            torch.cuda.synchronize(self.device)
+    def _replace(self, pending: _PendingDelta) -> None:
+        delta, dense, parts = pending
+        # Another thread may have applied a delta while this one was read.
+        delta.check_follows(self._served, self._precision, self._tables)
+        self._store.replace(parts)
+        _wait_for_stream(self.device)  # The parts are about to be freed.
+        self._served, self.dense_state = delta.manifest.version, self.dense_state | dense
 
     def _describe(self, export: Snapshot, placements: Mapping[str, Placement]) -> None:
-        nbit, log = self._nbit, self.logger.info
+        memory, log = self._store.memory(), self.logger.info
         log("serving %s in %s on %s, %s", export.path, self._precision, self.device, self._served)
         for table in self._tables:
-            where = placements[table.name] if self._on_cuda else "RAM"
+            where = placements[table.name] if self.device.type == "cuda" else "RAM"
             shape = f"{table.rows:,} x {table.dim}, {table.stored_rows:,} rows stored"
             log("table %r: %s, in %s", table.name, shape, where)
-        remapping = 0 if self._remapping is None else self._remapping.entries.nbytes
         log(
             "memory: %s on the GPU with %d cache slots, %s on the host",
-            format_bytes(nbit.device_bytes + (remapping if self._on_cuda else 0)),
-            nbit.cache_slots,
-            format_bytes(nbit.host_bytes + (0 if self._on_cuda else remapping)),
+            format_bytes(memory.device_bytes),
+            memory.cache_slots,
+            format_bytes(memory.host_bytes),
         )
 
-    def _check_request(self, indices: Any, offsets: Any, weights: Any) -> tuple[Arguments, int]:
-        """The request's tensors, and its batch size."""
-        request = self._format.check(indices, offsets, weights, None)
-        if not isinstance(request.sizes, int):
-            raise InvalidValueError("a lookup needs the same batch size for every feature")
-        ids = len(request.indices)
-        output_rows = ids if self._pooling == "none" else request.sizes
-        size = max(ids, output_rows * self._output.padded_width)
-        check_count("the size of a request and of its output", size, 0, MAX_ELEMENTS)
-        return request, request.sizes
+
+def _load(export: Snapshot, options: StoreOptions) -> RowStore:
+    try:
+        # Triton's interpreter runs the GPU's kernels on the CPU.
+        on_gpu = options.device.type == "cuda" or INTERPRETED
+        store = GpuStore(options) if on_gpu else CpuStore(options)
+        for number, table in enumerate(options.tables):
+            first_row = 0
+            for ids, packed in export.parts(table.name):
+                store.load(number, first_row, ids, packed)
+                first_row += len(ids)
+    except (torch.OutOfMemoryError, CapacityError) as error:
+        advice = "place its largest tables as 'cached' or 'uvm', or lower cache_fraction"
+        cause = error if isinstance(error, CapacityError) else "the device is out of memory"
+        raise CapacityError(
+            f"{export.path} does not fit on {options.device}: "
+            f"{advice if options.device.type == 'cuda' else 'prune it'} ({cause})"
+        ) from None
+    _wait_for_stream(options.device)
+    return store
 
 
-class _PendingDelta(NamedTuple):
-    """A delta that has been read and checked, and not yet applied."""
-
-    snapshot: Snapshot
-    dense: dict[str, Tensor]
-    updates: list[tuple[int, Tensor, Tensor]]
+def _wait_for_stream(device: torch.device) -> None:
+    """Waiting for the whole device would break a capture on another thread."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
 
 
-class _OutputColumns:
-    """Turns the kernel's output into the user's: without padding, and with means where asked.
-
-    The kernel has one pooling for all features, so where they differ it sums. `means` flags the
-    features whose sums must be divided.
-    """
-
-    def __init__(self, dims: list[int], means: list[bool], device: torch.device) -> None:
-        is_real = torch.cat([torch.arange(padded(dim)) < dim for dim in dims])
-        self.padded_width = len(is_real)
-        self._real_columns = None if is_real.all() else is_real.nonzero().flatten().to(device)
-        self._means = torch.tensor(means, device=device)[:, None] if any(means) else None
-        self._column_features = torch.repeat_interleave(torch.tensor(dims)).to(device)
-
-    def finish(self, output: Tensor, offsets: Tensor, batch: int) -> Tensor:
-        if self._real_columns is not None:
-            output = output.index_select(1, self._real_columns)
-        if self._means is not None:
-            lengths = offsets.diff().view(-1, batch).clamp(min=1).where(self._means, 1)
-            output /= lengths.index_select(0, self._column_features).T
-        return output
+def _contiguous_on(device: torch.device, tensor: Tensor) -> Tensor:
+    return (tensor if tensor.device == device else tensor.to(device)).contiguous()
 
 
 def _choose_placements(

@@ -13,7 +13,7 @@ from torch import Tensor
 Precision = Literal["fp16", "int8", "int4", "int2"]
 
 BITS = {"fp16": 16, "int8": 8, "int4": 4, "int2": 2}
-# The CUDA kernels multiply a row's scale by 512 in fp16, so the scale must stay under 128.
+# FBGEMM's CUDA kernels multiply a row's scale by 512 in fp16, so the scale must stay under 128.
 MAX_VALUE = {"fp16": 65_504, "int8": 15_000, "int4": 900, "int2": 180}
 HEADER_BYTES = 4  # An integer row starts with its scale and its bias.
 
@@ -48,22 +48,22 @@ def quantize(rows: Tensor, precision: Precision) -> Tensor:
     return torch.cat([header, packed], 1)
 
 
+def unpack(packed: Tensor, dim: int, precision: Precision) -> tuple[Tensor, Tensor]:
+    """Each row's header as one int32, and its `dim` codes. For fp16, no header and its bits."""
+    if precision == "fp16":
+        no_header = packed.new_empty(len(packed), 0, dtype=torch.int32)
+        return no_header, packed.flatten().view(torch.int16).view(-1, dim)
+    bits = BITS[precision]
+    header = packed[:, :HEADER_BYTES].flatten().clone().view(torch.int32)[:, None]
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
+    codes = (packed[:, HEADER_BYTES:, None] >> shifts) & (2**bits - 1)
+    return header, codes.flatten(1)[:, :dim]
+
+
 def dequantize(packed: Tensor, dim: int, precision: Precision) -> Tensor:
     """The `[n, dim]` fp32 values that a lookup reads from `packed`."""
+    header, codes = unpack(packed, dim, precision)
     if precision == "fp16":
-        return packed.contiguous().view(torch.float16).float()
-    bits = BITS[precision]
-    header = packed[:, :HEADER_BYTES].flatten().view(torch.float16).view(-1, 2).float()
-    scale, bias = header.split(1, dim=1)
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8)
-    codes = (packed[:, HEADER_BYTES:, None] >> shifts) & (2**bits - 1)
-    return codes.flatten(1)[:, :dim] * scale + bias
-
-
-def int2_as_int4(packed: Tensor) -> Tensor:
-    """The same values with four bits to a code, padded to a multiple of four columns."""
-    header, codes = packed[:, :HEADER_BYTES], packed[:, HEADER_BYTES:]
-    # Each half of a byte holds a pair of codes, which becomes a byte of its own.
-    pairs = torch.stack([codes & 0b1111, codes >> 4], 2).flatten(1)
-    first, second = pairs & 0b11, pairs >> 2
-    return torch.cat([header, first | (second << 4)], 1)
+        return codes.view(torch.float16).float()
+    scale, bias = header.view(torch.float16).float().split(1, dim=1)
+    return codes * scale + bias

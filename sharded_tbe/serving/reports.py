@@ -1,8 +1,8 @@
 """A lookup's counters, and their lines in its log."""
 
 import logging
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -10,11 +10,17 @@ import torch
 from torch import Tensor
 
 from sharded_tbe._util.log import report_steps
+from sharded_tbe.embedding.readings import Reading
 
 
 @dataclass(frozen=True)
 class LookupStats:
-    """FBGEMM's cache counters. A conflict miss found no slot and was read in host memory."""
+    """The cache's counters, which are zero without a table in host memory.
+
+    Distinct ids are counted for each admission, which is one large request or several small ones.
+    `conflict_unique_misses` are the misses that got no slot, and `conflict_misses` all the ids
+    whose rows were read in host memory.
+    """
 
     calls: int
     requested_ids: int
@@ -30,78 +36,86 @@ class LookupStats:
 COUNTERS = len(fields(LookupStats))
 
 
-class _PendingReport(NamedTuple):
+class _DueReport(NamedTuple):
     """The cache's counters and then each feature's errors, on their way to the host."""
 
     calls: int
-    values: Tensor
-    copied: torch.cuda.Event | None
-
-    def has_arrived(self) -> bool:
-        return self.copied is None or self.copied.query()
+    reading: Reading
 
 
 class Reports:
-    """Counts bad input on the device, and logs it and the cache's counters without waiting."""
+    """Reads a store's `faults` and `counters`, and logs them on a schedule without waiting.
+
+    `tables` names each feature's table.
+    """
 
     def __init__(
-        self, logger: logging.LoggerAdapter, tables: Sequence[str], first: int, device: torch.device
+        self,
+        logger: logging.LoggerAdapter,
+        tables: Sequence[str],
+        first_report: int,
+        faults: Tensor,
+        counters: Callable[[], Tensor],
     ) -> None:
-        """`tables` names each feature's table."""
         self._logger, self._tables = logger, tables
-        self._errors = torch.zeros(len(tables), dtype=torch.int64, device=device)
-        self._schedule = report_steps(first)
-        self._calls, self._due = 0, next(self._schedule)
-        self._pending: deque[_PendingReport] = deque()
-        self._logged_counters = [0] * COUNTERS
+        self._faults, self._counters = faults, counters
+        self._schedule = report_steps(first_report)
+        self._calls, self._next_report = 0, next(self._schedule)
+        self._due: deque[_DueReport] = deque()
+        self._at_start = self._at_last_report = torch.zeros(COUNTERS, device="cpu").long()
         self._logged_errors: dict[str, int] = {}
+        self._raised_errors: Counter[str] = Counter()
 
-    def count(self, bad_ids: Tensor, bad_offsets: Tensor, bounds: Tensor) -> Tensor:
-        """Add the flags of one request to the totals, and return its count for each feature."""
-        before = bounds.new_zeros(len(bad_ids) + 1)
-        torch.cumsum(bad_ids, 0, dtype=before.dtype, out=before[1:])
-        ends = bad_offsets[1:].view(len(self._tables), -1).sum(1)
-        errors = before.index_select(0, bounds).diff() + ends
-        errors[:1].add_(bad_offsets[:1])
-        self._errors += errors
-        return errors
-
-    def by_table(self, errors: Tensor | None = None) -> dict[str, int]:
-        """Counts for each feature, by default the totals, summed by table and without zeros."""
-        found: dict[str, int] = {}
-        counts = (self._errors if errors is None else errors).tolist()
-        for table, count in zip(self._tables, counts, strict=True):
-            if count:
-                found[table] = found.get(table, 0) + count
-        return found
-
-    def after_call(self, counters: Tensor) -> None:
+    def after_call(self) -> None:
         self._calls += 1
-        if self._calls == self._due:
-            self._due = next(self._schedule)
-            values = torch.cat([counters, self._errors]).to("cpu", non_blocking=True)
-            stream = torch.cuda.current_stream(counters.device) if counters.is_cuda else None
-            copied = stream.record_event() if stream else None
-            self._pending.append(_PendingReport(self._calls, values, copied))
-        self.log_arrived()
+        if self._calls == self._next_report:
+            self._next_report = next(self._schedule)
+            values = torch.cat([self._counters(), self._faults.sum(1)])
+            stream = torch.cuda.current_stream(values.device) if values.is_cuda else None
+            self._due.append(_DueReport(self._calls, Reading(values, stream)))
+        self._log_arrived()
 
-    def log_arrived(self) -> None:
-        while self._pending and self._pending[0].has_arrived():
-            calls, values, _ = self._pending.popleft()
-            total, errors = values[:COUNTERS].tolist(), self.by_table(values[COUNTERS:])
-            recent = [now - then for now, then in zip(total, self._logged_counters, strict=True)]
-            if LookupStats(*total).calls:
-                self._logger.info(
-                    "lookup %d, since the last report: %s", calls, LookupStats(*recent)
-                )
-                self._logger.info("lookup %d, since the start: %s", calls, LookupStats(*total))
+    def stats(self) -> LookupStats:
+        return _between(self._at_start, self._now())
+
+    def reset(self) -> None:
+        self._at_start = self._at_last_report = self._now()
+
+    def errors(self) -> dict[str, int]:
+        return self._by_table(self._faults.sum(1))
+
+    def new_errors(self) -> dict[str, int]:
+        """Those since the last call."""
+        before, self._raised_errors = self._raised_errors, Counter(self.errors())
+        return self._raised_errors - before
+
+    def _now(self) -> Tensor:
+        counters = self._counters().cpu()
+        self._log_arrived()
+        return counters
+
+    def _by_table(self, of_features: Tensor) -> dict[str, int]:
+        found: Counter[str] = Counter()
+        for table, count in zip(self._tables, of_features.tolist(), strict=True):
+            found[table] += count
+        return dict(+found)
+
+    def _log_arrived(self) -> None:
+        while self._due and self._due[0].reading.has_arrived():
+            calls, reading = self._due.popleft()
+            now, errors = reading.values[:COUNTERS], self._by_table(reading.values[COUNTERS:])
+            if now.any():
+                for span, then in ("last report", self._at_last_report), ("start", self._at_start):
+                    self._logger.info(
+                        "lookup %d, since the %s: %s", calls, span, _between(then, now)
+                    )
             for table, count in errors.items():
                 if count != self._logged_errors.get(table):
                     self._logger.warning(
                         "lookup %d: table %r has had %d bad ids or offsets", calls, table, count
                     )
-            self._logged_counters, self._logged_errors = total, errors
+            self._at_last_report, self._logged_errors = now, errors
 
-    def counters_were_reset(self) -> None:
-        self._pending.clear()
-        self._logged_counters = [0] * COUNTERS
+
+def _between(then: Tensor, now: Tensor) -> LookupStats:
+    return LookupStats(*(now - then).tolist())

@@ -1,4 +1,4 @@
-"""A request's ids: merged into one batch, checked, and sent through the remapping."""
+"""Merges a request's tensors, by feature name, into one batch."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,8 +8,6 @@ from torch import Tensor
 from sharded_tbe._util.checks import check_names
 from sharded_tbe.embedding.inputs import ID_TYPES, check_vector
 from sharded_tbe.errors import InvalidValueError
-
-FBGEMM_IGNORE = 2  # The BoundsCheckMode that repairs in silence.
 
 
 def merge(
@@ -66,34 +64,3 @@ def merge(
         merged_weights = torch.cat(parts)
     merged_offsets = torch.nn.functional.pad(sizes.flatten().cumsum(0), (1, 0))
     return torch.cat([ids[name] for name in features]), merged_offsets, merged_weights
-
-
-def repair(rows: Tensor, indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies in which bad ids are 0 and offsets are in order. `rows` has each feature's limit."""
-    indices = indices.clone(memory_format=torch.contiguous_format)
-    # On a GPU, FBGEMM's own repair can leave a bag of negative length, and ids outside every bag.
-    ends = offsets.clamp(0, len(indices)).diff().clamp_(min=0).cumsum(0).clamp_(max=len(indices))
-    offsets = indices.new_full(offsets.shape, len(indices))
-    offsets[:1].zero_()
-    offsets[1:-1].copy_(ends[:-1])
-    torch.ops.fbgemm.bounds_check_indices(rows, indices, offsets, FBGEMM_IGNORE, rows.new_zeros(1))
-    return indices, offsets
-
-
-class Remapping:
-    """The stored row of every id of every table, in one array; -1 where it was pruned.
-
-    Each table's range follows an entry of -1, so that the id -1 needs no case of its own.
-    """
-
-    def __init__(self, rows: list[int], feature_table_map: list[int], device: torch.device) -> None:
-        self.entries = torch.full([sum(rows) + len(rows)], -1, dtype=torch.int32, device=device)
-        self.tables = [part[1:] for part in self.entries.split([count + 1 for count in rows])]
-        starts = [self.tables[table].storage_offset() for table in feature_table_map]
-        self._starts = torch.tensor(starts, device=device)
-
-    def __call__(self, indices: Tensor, bounds: Tensor) -> Tensor:
-        """Remap checked `indices`, of which feature f has those from `bounds[f]` on."""
-        positions = torch.arange(len(indices), dtype=bounds.dtype, device=indices.device)
-        features = torch.bucketize(positions, bounds[1:-1].contiguous(), right=True)
-        return self.entries.index_select(0, self._starts.index_select(0, features) + indices)

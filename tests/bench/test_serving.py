@@ -11,7 +11,8 @@ def test_bench_serving_times_and_checks_each_placement(tmp_path, device):
     with pytest.raises(SystemExit, match="0"):
         main(["bench", "serving", *options.split(), f"--device={device}", f"--json={tmp_path}/out"])
     results = json.loads((tmp_path / "out").read_text())["results"]
-    assert [r["placement"] for r in results] == ["hbm", "uvm", "cached"][
+    assert [r["batch_size"] for r in results[:2]] == [4, 1]
+    assert [r["placement"] for r in results[::2]] == ["hbm", "uvm", "cached"][
         : 3 if device == "cuda" else 1
     ]
     assert all(r["ratio"] > 0 and 0 < r["largest_error"] < 0.07 for r in results)

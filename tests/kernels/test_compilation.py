@@ -4,15 +4,17 @@ import gc
 from unittest import mock
 
 import pytest
+import torch
 
 from sharded_tbe.kernels.launch import Launcher
 from sharded_tbe.kernels.ops import Ops
+from sharded_tbe.serving import Lookup, export_tables
 from tests.kernels.operations import VARIANTS, replay
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90, 100])
-def test_every_kernel_compiles(architecture):
+def test_every_kernel_compiles(tmp_path, architecture):
     binaries = {}
 
     def compile_once(launcher, programs, *args, warps=4, checked=False, **constants):
@@ -25,6 +27,10 @@ def test_every_kernel_compiles(architecture):
         for variant in VARIANTS:
             for operation in Ops._fields:
                 replay(variant, operation, "cpu")
+        export = export_tables(tmp_path / "export", {"a": torch.ones(9, 8)})
+        with mock.patch("sharded_tbe.serving.lookup.INTERPRETED", True):
+            for pooling in ("sum", "none"):
+                Lookup(export, "cpu", "cached", pooling=pooling)(torch.arange(3), torch.arange(4))
     ours = [each for each in gc.get_objects() if type(each) is Launcher]
     assert binaries.keys() == {each.name for each in ours if "sharded_tbe" in each.jit.__module__}
     assert all(binaries.values())

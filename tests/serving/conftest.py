@@ -1,13 +1,18 @@
 import pytest
 
+from sharded_tbe._util.compat import INTERPRETED
+
 GPU_PLACEMENTS = [
     pytest.param({"device": "cuda", "placement": name}, marks=pytest.mark.gpu, id=name)
     for name in ("hbm", "uvm", "cached")
 ]
 
 
-@pytest.fixture(params=[pytest.param({"device": "cpu"}, id="cpu"), *GPU_PLACEMENTS])
+# Under Triton's interpreter, the CPU runs the GPU's kernels and has its placements.
+CPU = {"device": "cpu", "placement": "cached"} if INTERPRETED else {"device": "cpu"}
+
+
+@pytest.fixture(params=[pytest.param(CPU, id="cpu"), *GPU_PLACEMENTS])
 def where(request):
     """A lookup's device and placement."""
-    pytest.importorskip("fbgemm_gpu")
     return request.param

@@ -12,8 +12,6 @@ from sharded_tbe.serving import Lookup, export_delta, export_tables
 from sharded_tbe.serving.quantize import BITS
 from tests.serving.oracle import random_request, random_weights
 
-pytest.importorskip("fbgemm_gpu")
-
 SHAPES = {"user": (200, 10), "item": (200, 32)}
 EVERY_ROW = torch.arange(200).repeat(3), torch.arange(601)
 FEATURES = {"a": "user", "b": "item", "c": "item"}

@@ -6,20 +6,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.serving import Lookup, export_tables
-from sharded_tbe.serving.nbit import MAX_CUDA_DIM
+from sharded_tbe.serving import Lookup, LookupStats, export_tables
 from sharded_tbe.serving.quantize import BITS, MAX_VALUE
+from sharded_tbe.tables import MAX_DIM
 from tests.serving.oracle import pooled, random_request, random_weights, stored
-
-fbgemm_gpu = pytest.importorskip("fbgemm_gpu")
 
 WEIGHTS = random_weights({"user": (300, 8), "item": (40, 8)})
 
 
 def close(output, expected):
-    # On a GPU the integer kernels scale each value in fp16.
-    tolerance = 2e-2 if output.is_cuda else 1e-5
-    torch.testing.assert_close(output.cpu(), expected, rtol=tolerance / 4, atol=tolerance)
+    torch.testing.assert_close(output.cpu(), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.fixture
@@ -57,10 +53,9 @@ def test_pooled_lookups_match_torch(where, precision, data):
 
 
 @pytest.mark.parametrize("precision", BITS)
-@pytest.mark.parametrize("dim", [3, 32, 1030, "largest"])
+@pytest.mark.parametrize("dim", [3, 32, 1030, MAX_DIM])
 @pytest.mark.parametrize("pooling", ["sum", "none"])
 def test_sequences_and_wide_rows(tmp_path, where, precision, dim, pooling):
-    dim = MAX_CUDA_DIM[precision] if dim == "largest" else dim
     weights = random_weights({"a": (30, dim), "b": (9, dim)})
     path = export_tables(tmp_path / "e", weights, precision, keep={"a": torch.arange(0, 30, 2)})
     request = random_request([30, 9], 5)
@@ -122,7 +117,9 @@ def test_bad_ids_read_row_0_and_are_counted(tmp_path, where, pruned):
 def test_bad_offsets_are_repaired_and_counted(export, where, offsets):
     lookup, given = Lookup(export, **where), torch.tensor(offsets, device=where["device"])
     assert lookup(torch.tensor([10**9, 1, 1, 10**9]), given).abs().max() < 20
-    assert sum(lookup.bounds_errors().values()) > 2
+    lookup = Lookup(export, **where)
+    lookup(torch.ones(4, dtype=torch.int64), given)
+    assert lookup.bounds_errors()
     assert given.tolist() == offsets
 
 
@@ -232,13 +229,9 @@ def test_the_log_follows_the_schedule(export, where, caplog):
         f"{n}: table 'item' has had {n} bad ids or offsets" for n in (2, 4)
     ]
     if where.get("placement") == "cached":
-        assert (stats.calls, stats.requested_ids, stats.unique_ids, stats.unique_misses) == (
-            5,
-            15,
-            10,
-            2,
-        )
-        recent = "last report: calls 2, requested ids 6, unique ids 4, unique misses 0"
+        # Each report has the ids that were waiting admitted, so there are three admissions.
+        assert stats == LookupStats(5, 15, 6, 2, 0, conflict_misses=6)
+        recent = "last report: calls 2, requested ids 6, unique ids 2, unique misses 0"
         assert any(recent in line for line in lines)
     lookup.reset_cache_stats()
     assert lookup.cache_stats().calls == 0
@@ -269,6 +262,6 @@ def test_all_placements_at_once_on_several_streams_without_waiting(tmp_path):
 @pytest.mark.parametrize("placement", ["uvm", "cached"])
 def test_host_rows_are_mapped_and_not_managed(export, placement):
     runtime = pytest.importorskip("cuda.bindings.runtime")
-    rows = Lookup(export, "cuda", placement)._nbit._rows[0]
+    rows = Lookup(export, "cuda", placement)._store._home(0)
     _, attributes = runtime.cudaPointerGetAttributes(rows.data_ptr())
     assert attributes.type == runtime.cudaMemoryType.cudaMemoryTypeHost

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharded_tbe.serving.quantize import BITS, dequantize, int2_as_int4, quantize, row_bytes
+from sharded_tbe.serving.quantize import BITS, dequantize, quantize, row_bytes
 from tests.serving.oracle import decode
 
 INTEGERS = ["int8", "int4", "int2"]
@@ -46,10 +46,3 @@ def test_as_accurate_as_fbgemms_quantizer(precision):
     theirs = decode(last.roll(4, 1), 32, precision)
     ours = decode(quantize(rows, precision), 32, precision)
     assert (ours - rows).norm() < 1.01 * (theirs - rows).norm() < rows.norm() * 2.5 / 2**bits
-
-
-@pytest.mark.parametrize("dim", [1, 4, 7, 32])
-def test_int2_rows_keep_their_values_as_int4(dim):
-    packed = quantize(torch.randn(5, dim, generator=torch.Generator().manual_seed(0)), "int2")
-    widened = dequantize(int2_as_int4(packed), dim, "int4")
-    assert torch.equal(widened, dequantize(packed, dim, "int2"))

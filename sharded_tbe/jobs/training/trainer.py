@@ -75,7 +75,9 @@ class Trainer:
         sums = self.engine.lookup(batch.prepared)
         loss, of_sums, _ = self.dense.backward(batch.on_device, sums)
         if sums.requires_grad and of_sums is not None:
-            sums.backward(of_sums)
+            # Waking autograd's thread, and being woken by it, is slow while readers fill the cores.
+            with torch.autograd.set_multithreading_enabled(False):
+                sums.backward(of_sums)
         return loss
 
     def finish_step(self) -> None:
