@@ -67,10 +67,8 @@ class Inference:
         with self._occupancy.admit() as ticket:
             query = self._check(request, await self._read_body(request, ticket), ticket)
             outcome = await self._batcher.answer(query)
-            if isinstance(outcome, RequestError):
-                return _refusal(outcome.status, str(outcome), outcome.headers)
             if isinstance(outcome, Exception):
-                raise outcome
+                return _reply_to_error(self._state, request, outcome)
             body, headers = encode_reply(query.request, outcome)
             del outcome  # It is a view of the whole batch's outputs.
             return await self._send(request, web.Response(body=body, headers=headers))

@@ -1,7 +1,6 @@
 """`sharded-tbe serve`: its flags, its log and its signals."""
 
 import asyncio
-import gc
 import logging
 import signal
 from pathlib import Path
@@ -21,6 +20,7 @@ from sharded_tbe.server.access import (
     read_token,
     tls_context,
 )
+from sharded_tbe.server.collector import seldom_collecting
 from sharded_tbe.server.limits import MAX_BODY_BYTES, MIB, Limits
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
 
@@ -135,14 +135,9 @@ def serve(
         drain_delay=drain_delay,
     )
     _log_to_stderr()
-    # A full collection would hold up all requests while it walks what the imports have made.
-    gc.freeze()
-    try:
-        with table_host(hosting) as tables:
-            if tables is not None:
-                asyncio.run(_run(Server(options, tables)))
-    finally:
-        gc.unfreeze()  # Triton's extension complains at exit of objects that were never collected.
+    with seldom_collecting(), table_host(hosting) as tables:
+        if tables is not None:
+            asyncio.run(_run(Server(options, tables)))
 
 
 async def _run(server: "Server") -> None:

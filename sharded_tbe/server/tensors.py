@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.features.arrays import cast, reading_column
+from sharded_tbe.features.arrays import BadValueError, cast
 from sharded_tbe.features.bags import offsets_of
 from sharded_tbe.server.protocol import BYTES, NUMBER_TYPES, Form, Input, Request
 from sharded_tbe.server.refusals import RequestError
@@ -115,23 +115,29 @@ def _from_binary_numbers(form: Form, parts: list[Input]) -> pa.Array:
 
 def _from_binary_text(inputs: dict[str, list[Input]]) -> dict[str, pa.Array]:
     """Decode all of these inputs in one call, whose fixed cost is that of thousands of strings."""
-    strings = _decoded([part for parts in inputs.values() for part in parts])
-    if strings is None:
-        name = next(name for name, parts in inputs.items() if _decoded(parts) is None)
-        raise RequestError(
-            f"input {name!r} does not hold as many strings as its shape says, each after its "
-            "length in 4 little-endian bytes"
-        )
+    try:
+        text = _decode_text([part for parts in inputs.values() for part in parts])
+    except BadValueError:
+        for name, parts in inputs.items():
+            try:
+                _decode_text(parts)
+            except BadValueError as error:
+                raise RequestError(f"input {name!r}: {error}") from None
+        raise
     arrays, start = {}, 0
     for name, parts in inputs.items():
         count = sum([part.length for part in parts]) * parts[0].form.width
-        column = strings.slice(start, count)
-        with reading_column(name, column):
-            arrays[name] = cast(column, pa.string(), "is not UTF-8 text")
+        arrays[name] = text.slice(start, count)
         start += count
     return arrays
 
 
-def _decoded(parts: list[Input]) -> pa.Array | None:
+def _decode_text(parts: list[Input]) -> pa.Array:
     counts = [part.length * part.form.width for part in parts]
-    return decode_strings([part.content for part in parts], counts)
+    strings = decode_strings([part.content for part in parts], counts)
+    if strings is None:
+        raise BadValueError(
+            f"its bytes are not {sum(counts):,} strings, each after its length in 4 little-endian "
+            "bytes"
+        )
+    return cast(strings, pa.string(), "is not UTF-8 text")
