@@ -16,6 +16,7 @@ from sharded_tbe.bench.command import app as bench
 from sharded_tbe.errors import UserError, shortened
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.server.command import serve
+from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
 
 
 def _examples(*commands: str) -> str:
@@ -111,6 +112,50 @@ app.command(
         "sharded-tbe serve runs/quickstart/export --host 0.0.0.0 --token-file token.txt",
     )
 )(serve)
+
+
+@app.command(
+    epilog=_examples(
+        "sharded-tbe predict runs/criteo/export test.txt --output predictions.csv",
+        "sharded-tbe predict runs/job/export 'logs/*.parquet' --keep id --output scores.parquet",
+    )
+)
+def predict(
+    export: Annotated[Path, typer.Argument(help="The export's folder.")],
+    source: Annotated[str, typer.Argument(metavar="INPUT", help="A file, a folder or a glob.")],
+    output: Annotated[Path, typer.Option(help="The .csv or .parquet file to write.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="data.encoding, data.quotes, data.decimal or data.processes, for this input.",
+        ),
+    ] = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(help="A column to copy to the output. Repeat it for more.")
+    ] = None,
+    device: Annotated[str | None, typer.Option(help="By default a GPU, if there is one.")] = None,
+    placement: Annotated[Placement, typer.Option(help="Where the tables live.")] = "hbm",
+    cache_fraction: Annotated[
+        float, typer.Option(help="The share of cached tables' rows that the GPU holds.")
+    ] = DEFAULT_CACHE_FRACTION,
+    allow_import: Annotated[
+        bool, typer.Option("--allow-import", help="Import the model class that the export names.")
+    ] = False,
+) -> None:
+    """Write a prediction for each row of some files, from an export alone."""
+    from sharded_tbe.jobs.commands import predict as command
+
+    options = command.PredictOptions(
+        keep=keep or (),
+        overrides=overrides or (),
+        device=device,
+        placement=placement,
+        cache_fraction=cache_fraction,
+        allow_import=allow_import,
+    )
+    rows = command.predict(export, source, output, options)
+    print(f"Wrote {rows:,} predictions to {output}")
 
 
 def main(arguments: list[str] | None = None) -> None:

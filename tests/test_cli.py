@@ -63,7 +63,7 @@ def test_the_local_engine_refuses_several_ranks(run, monkeypatch):
     assert status == 1 and errors.startswith("error on rank 1: engine: local runs in one process")
 
 
-@pytest.mark.parametrize("command", ["train", "plan", "export", "bench"])
+@pytest.mark.parametrize("command", ["train", "plan", "export", "predict", "bench"])
 def test_help(run, command):
     status, output, _ = run(command, "--help")
     assert status == 0 and f"sharded-tbe {command}" in output.partition("Examples:")[2]

@@ -46,12 +46,18 @@ def sync(*paths: Path) -> None:
 
 def write_file(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Create or replace a file, and any folder above it. Readers see the old one or the new."""
-    path = Path(path)
+    with replacing_file(Path(path)) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Yield the name of a file to write. If the block succeeds, it becomes `path`."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     with writing(path):
         _make_folders(path.parent)
         try:
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            yield partial
             sync(partial)
             partial.replace(path)
             sync(path.parent)

@@ -1,5 +1,6 @@
 """Lists of ids, one for each row of data, as numpy arrays."""
 
+import itertools
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -40,6 +41,15 @@ class Bags(NamedTuple):
             np.add(part.offsets, total - part.offsets[0], out=offsets[row:][: len(part.offsets)])
             row, total = row + len(part.offsets) - 1, total + len(used)
         return Bags(np.concatenate(ids), offsets)
+
+    def split(self, count: int) -> list["Bags"]:
+        """`count` parts with equal numbers of bags, each with offsets from 0."""
+        size = (len(self.offsets) - 1) // count
+        firsts = np.arange(count + 1) * size
+        bounds = self.offsets[firsts]
+        offsets = self.offsets[firsts[:-1, None] + np.arange(size + 1)] - bounds[:-1, None]
+        spans = itertools.pairwise(bounds.tolist())
+        return [Bags(self.ids[a:b], own) for (a, b), own in zip(spans, offsets, strict=True)]
 
     def last(self, count: int) -> "Bags":
         """At most `count` ids from the end of each bag."""

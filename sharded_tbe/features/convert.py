@@ -1,15 +1,28 @@
-"""The one function from raw columns to a model's inputs."""
+"""The one function from raw columns to a model's inputs.
 
+Each call of Arrow or numpy has a cost however few its values are. So columns that are short, of
+one type and read by the same rules are joined, and converted as one.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.features.arrays import reading_column
+from sharded_tbe.features.arrays import BadValueError, reading_column
 from sharded_tbe.features.bags import Bags
 from sharded_tbe.features.numbers import to_dense, transformed
-from sharded_tbe.features.recipe import Recipe
-from sharded_tbe.features.sparse import to_bags
+from sharded_tbe.features.recipe import Recipe, SparseRecipe
+from sharded_tbe.features.sparse import JoinedColumnsError, joined_to_bags, to_bags
+
+# Past this many rows the calls' own cost no longer counts, and a join only adds a copy.
+MAX_JOINED_ROWS = 2048
+# A join has at most this many values, so that its intermediate arrays stay in the CPU's cache.
+JOINED_VALUES = 2**14
 
 
 class ModelInputs(NamedTuple):
@@ -24,12 +37,64 @@ def convert(recipe: Recipe, raw: pa.RecordBatch) -> ModelInputs:
 
     Raises `BadValueError`, which has the column and the row of the first value that is of no use.
     """
-    dense = np.empty((len(recipe.dense.columns), len(raw)), np.float32)
-    for name, values in zip(recipe.dense.columns, dense, strict=True):
-        with reading_column(name, raw[name]):
-            values[:] = to_dense(raw[name], recipe.dense)
-    sparse = []
-    for feature in recipe.sparse:
-        with reading_column(feature.column, raw[feature.column]):
-            sparse.append(to_bags(raw[feature.column], feature))
+    dense = [raw[name] for name in recipe.dense.columns]
+    sparse = [raw[feature.column] for feature in recipe.sparse]
+    columns = _Columns(dense, sparse, len(raw))
+    if 0 < len(raw) <= MAX_JOINED_ROWS:
+        # Whatever must name its column comes again below.
+        with suppress(BadValueError, JoinedColumnsError, pa.ArrowException):
+            return _convert(recipe, columns, most_joined=JOINED_VALUES // len(raw))
+    return _convert(recipe, columns, most_joined=1)
+
+
+class _Columns(NamedTuple):
+    """The column of each of a recipe's dense and sparse features."""
+
+    dense: list[pa.Array]
+    sparse: list[pa.Array]
+    rows: int
+
+
+def _convert(recipe: Recipe, columns: _Columns, most_joined: int) -> ModelInputs:
+    dense = np.empty((len(columns.dense), columns.rows), np.float32)
+    for places, column in _joined(columns.dense, [None] * len(dense), most_joined):
+        with reading_column(recipe.dense.columns[places[0]], column):
+            dense[places] = to_dense(column, recipe.dense).reshape(len(places), columns.rows)
+    bags: dict[int, Bags] = {}
+    for places, column in _joined(columns.sparse, _rules_of(recipe.sparse), most_joined):
+        features = [recipe.sparse[place] for place in places]
+        with reading_column(features[0].column, column):
+            if len(places) == 1:
+                bags[places[0]] = to_bags(column, features[0])
+            else:
+                bags.update(zip(places, joined_to_bags(column, features), strict=True))
+    sparse = [bags[place] for place in range(len(bags))]
     return ModelInputs(transformed(dense, recipe.dense).T.copy(), sparse)
+
+
+def _joined(
+    columns: list[pa.Array], rules: Sequence[Hashable], most: int
+) -> Iterator[tuple[list[int], pa.Array]]:
+    """The places and the values of each group of up to `most` columns of one type and rule."""
+    groups: list[list[int]] = []
+    unfilled: dict[Hashable, list[int]] = {}
+    for place, (column, rule) in enumerate(zip(columns, rules, strict=True)):
+        kind = column.type
+        key = (rule, kind)
+        group = unfilled.get(key)
+        # A dictionary is converted once for all of its uses, which a join would undo.
+        if group is None or len(group) == most or pa.types.is_dictionary(kind):
+            group = unfilled[key] = []
+            groups.append(group)
+        group.append(place)
+    for group in groups:
+        parts = [columns[place] for place in group]
+        yield group, pa.concat_arrays(parts) if len(parts) > 1 else parts[0]
+
+
+@lru_cache(maxsize=16)
+def _rules_of(features: tuple[SparseRecipe, ...]) -> list[int]:
+    """A number for each feature. Equal ones mark those that differ only in column and table."""
+    numbers: dict[SparseRecipe, int] = {}
+    rules = (dataclasses.replace(feature, name="", column="", rows=1) for feature in features)
+    return [numbers.setdefault(rule, len(numbers)) for rule in rules]

@@ -52,7 +52,9 @@ def _hash_slice(words: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> n
     return hashes
 
 
-def remainder(values: np.ndarray, divisor: int) -> np.ndarray:
-    """`values % divisor`, by way of numpy's vectorized division by a constant."""
+def remainder(values: np.ndarray, divisor: int | np.ndarray) -> np.ndarray:
+    """`values % divisor`. One divisor for all goes by way of numpy's vectorized division."""
+    if isinstance(divisor, np.ndarray):
+        return (values % divisor.astype(values.dtype)).view(np.int64)
     scalar = values.dtype.type(divisor)
     return (values - values // scalar * scalar).view(np.int64)

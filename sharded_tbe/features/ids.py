@@ -19,6 +19,9 @@ _REFORMATTED_CAUSE = (
     "data.ids=verbatim to use them as they are. A list of ids needs a `separator`"
 )
 
+# The rows of the table, or for each value those of its own table.
+TableSize = int | np.ndarray
+
 
 class TableRows(NamedTuple):
     """The row of each value of a column."""
@@ -38,16 +41,16 @@ def tidied(text: Text) -> Text:
     return Text(pc.replace_substring_regex(text.array, r"^(-?\d+)\.0+$", r"\1"))
 
 
-def rows_of_integers(column: pa.Array, rows: int) -> TableRows:
+def rows_of_integers(column: pa.Array, rows: TableSize) -> TableRows:
     """`id % rows`."""
     values = to_numpy(column.fill_null(0) if column.null_count else column)
-    if len(values) and values.min() >= 0 and int(values.max()) < rows:
+    if len(values) and values.min() >= 0 and int(values.max()) < np.min(rows):
         return TableRows(values.astype(np.int64, copy=False), _is_valid(column))
     values = values if values.dtype == np.uint64 else values.astype(np.int64, copy=False)
     return TableRows(remainder(values, rows), _is_valid(column))
 
 
-def rows_of_text(text: Text, rows: int, mode: IdMode) -> TableRows:
+def rows_of_text(text: Text, rows: TableSize, mode: IdMode) -> TableRows:
     """The rows of ids that have been `tidied`, unless they are verbatim."""
     if mode == "modulo":
         return _rows_of_numerals(text, rows)
@@ -62,15 +65,14 @@ def rows_of_text(text: Text, rows: int, mode: IdMode) -> TableRows:
             starts[zeros] += 1
             lengths[zeros] -= 1
             zeros = zeros[(data[starts[zeros]] == ord("0")) & (lengths[zeros] > 1)]
-    if rows == 1:
-        return TableRows(np.zeros(len(lengths), np.int64), present)
-    hashed = remainder(hash_bytes(data, starts, lengths), rows - 1)
-    hashed += 1
+    # Row 0 is for missing ids, and for all ids in a table that has no other.
+    hashed = remainder(hash_bytes(data, starts, lengths), np.maximum(rows - 1, 1))
+    hashed += rows > 1
     hashed *= present
     return TableRows(hashed, present)
 
 
-def _rows_of_numerals(text: Text, rows: int) -> TableRows:
+def _rows_of_numerals(text: Text, rows: TableSize) -> TableRows:
     """`id % rows` for ids from -2**63 to 2**64 - 1, which no one integer type holds."""
     cause = "is not a 64-bit integer, as `ids: modulo` needs"
     numerals = text.nonempty()

@@ -1,8 +1,8 @@
 """Columns of labels and of dense values."""
 
 import re
-from collections.abc import Iterable
 from decimal import Decimal
+from functools import lru_cache
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +15,10 @@ from sharded_tbe.features.text import Text, is_text
 _WITH_THOUSANDS = r"^[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
 
 
-def numbers_among(words: Iterable[str]) -> list[Decimal]:
+@lru_cache(maxsize=64)
+def numbers_among(words: tuple[str, ...]) -> tuple[Decimal, ...]:
     """The values of those words that are numbers."""
-    return [Decimal(word) for word in words if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word)]
+    return tuple(Decimal(word) for word in words if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", word))
 
 
 def to_labels(column: pa.Array, decimal: DecimalMark = ".") -> np.ndarray:

@@ -1,6 +1,7 @@
 """Columns of ids, and of lists of ids: what each value stands for, and then its table rows."""
 
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from sharded_tbe.features import ids, lists
 from sharded_tbe.features.arrays import BadValueError, decoded, reading_items, refuse, to_numpy
 from sharded_tbe.features.bags import Bags, even_offsets, offsets_of
-from sharded_tbe.features.ids import TableRows
+from sharded_tbe.features.ids import TableRows, TableSize
 from sharded_tbe.features.numbers import numbers_among
 from sharded_tbe.features.recipe import SparseRecipe
 from sharded_tbe.features.text import NO_TEXT, Text, is_text
@@ -21,14 +22,28 @@ USUAL_PADDING = -1
 LARGEST_EXACT_FLOAT = 2**53
 
 
+class JoinedColumnsError(Exception):
+    """Joined columns call for a warning, which must name a feature. Convert them one by one."""
+
+
 def to_bags(column: pa.Array, recipe: SparseRecipe) -> Bags:
     """The table rows that each value of a column names."""
+    return _to_bags(column, recipe, recipe.rows)
+
+
+def joined_to_bags(joined: pa.Array, features: Sequence[SparseRecipe]) -> list[Bags]:
+    """`to_bags` for features that differ only in column and table, whose columns are joined."""
+    sizes = np.array([feature.rows for feature in features]).repeat(len(joined) // len(features))
+    return _to_bags(joined, features[0], sizes).split(len(features))
+
+
+def _to_bags(column: pa.Array, recipe: SparseRecipe, size: TableSize) -> Bags:
     if recipe.separator and not pa.types.is_nested(column.type):
         text = Text.of(decoded(column))
         text = text.trimmed() if recipe.trim else text
         column = lists.split(text.without(recipe.missing), recipe.separator)
     if not pa.types.is_nested(column.type):
-        rows, present = _to_rows(column, recipe, in_list=False)
+        rows, present = _to_rows(column, recipe, size, in_list=False)
         if recipe.ids == "modulo" and not present.all():
             return Bags(rows[present], offsets_of(present))
         return Bags.even(rows)
@@ -36,30 +51,39 @@ def to_bags(column: pa.Array, recipe: SparseRecipe) -> Bags:
         offsets = even_offsets(len(column), column.type.list_size)
     else:
         offsets = offsets_of(to_numpy(pc.list_value_length(column).fill_null(0)))
+    if isinstance(size, np.ndarray):
+        size = size.repeat(np.diff(offsets))
     with reading_items(offsets):
-        rows, present = _to_rows(column.flatten(), recipe, in_list=True)
+        rows, present = _to_rows(column.flatten(), recipe, size, in_list=True)
     if not present.all():
         rows, offsets = rows[present], offsets_of(present)[offsets]
     bags = Bags(rows, offsets)
     return bags.last(recipe.max_length) if recipe.max_length else bags
 
 
-def _to_rows(column: pa.Array, recipe: SparseRecipe, *, in_list: bool) -> TableRows:
-    if pa.types.is_dictionary(column.type) and 0 < len(column.dictionary) < len(column):
+def _to_rows(
+    column: pa.Array, recipe: SparseRecipe, size: TableSize, *, in_list: bool
+) -> TableRows:
+    is_joined = isinstance(size, np.ndarray)
+    if (
+        not is_joined
+        and pa.types.is_dictionary(column.type)
+        and 0 < len(column.dictionary) < len(column)
+    ):
         with suppress(BadValueError):  # It is found again below if a row has it.
-            rows, present = _to_rows(column.dictionary, recipe, in_list=in_list)
+            rows, present = _to_rows(column.dictionary, recipe, size, in_list=in_list)
             codes = to_numpy(column.indices.cast(pa.int64()).fill_null(len(rows)))
             return TableRows(np.append(rows, 0).take(codes), np.append(present, False).take(codes))
     column = decoded(column)
     if recipe.ids == "modulo" and pa.types.is_integer(column.type):
-        column = _without_numbers(column, recipe.missing)
+        column = without_numbers(column, recipe.missing)
         if in_list and (pc.min(column).as_py() or 0) < 0:
-            _warn_of_padding(pc.equal(column, USUAL_PADDING), recipe)
-        return ids.rows_of_integers(column, recipe.rows)
+            _warn_of_padding(pc.equal(column, USUAL_PADDING), recipe, is_joined)
+        return ids.rows_of_integers(column, size)
     text = _to_text(column, recipe)
     if in_list and text.may_start_with("-"):
-        _warn_of_padding(pc.equal(text.array, str(USUAL_PADDING)), recipe)
-    return ids.rows_of_text(text, recipe.rows, recipe.ids)
+        _warn_of_padding(pc.equal(text.array, str(USUAL_PADDING)), recipe, is_joined)
+    return ids.rows_of_text(text, size, recipe.ids)
 
 
 def _to_text(column: pa.Array, recipe: SparseRecipe) -> Text:
@@ -73,12 +97,17 @@ def _to_text(column: pa.Array, recipe: SparseRecipe) -> Text:
     if is_text(column):
         lists.refuse_printed_lists(text)
         _refuse_printed_floats(text)
-    if (tidy := ids.tidied(text)) is not text:
-        text = tidy.without(recipe.missing)
-    text = _without_numerals(text, recipe.missing)
+    text = tidied_without(text, recipe.missing)
     if (is_boolean := text.find(CAPITALIZED_BOOLEANS)) is not None:
         text = Text(pc.if_else(is_boolean, pc.ascii_lower(text.array), text.array))
     return text
+
+
+def tidied_without(text: Text, missing: tuple[str, ...]) -> Text:
+    """Tidies ids that hold no `missing` word as they are, and drops those that then spell one."""
+    if (tidy := ids.tidied(text)) is not text:
+        text = tidy.without(missing)
+    return _without_numerals(text, missing)
 
 
 def _refuse_printed_floats(text: Text) -> None:
@@ -97,7 +126,7 @@ def _refuse_printed_floats(text: Text) -> None:
         refuse(text.array, pc.greater(pc.abs(values), float(LARGEST_EXACT_FLOAT)), cause)
 
 
-def _without_numbers(column: pa.Array, words: tuple[str, ...]) -> pa.Array:
+def without_numbers(column: pa.Array, words: tuple[str, ...]) -> pa.Array:
     """A column of integers, with null in place of those that `words` name."""
     limits = np.iinfo(str(column.type))
     numbers = [number for number in _integers_among(words) if limits.min <= number <= limits.max]
@@ -121,8 +150,10 @@ def _integers_among(words: tuple[str, ...]) -> list[int]:
     return [int(number) for number in numbers_among(words) if number == int(number)]
 
 
-def _warn_of_padding(is_padding: pa.Array, recipe: SparseRecipe) -> None:
+def _warn_of_padding(is_padding: pa.Array, recipe: SparseRecipe, is_joined: bool) -> None:
     if is_padding.true_count:
+        if is_joined:
+            raise JoinedColumnsError
         warnings.warn(
             f"the lists of feature {recipe.name!r} hold {USUAL_PADDING}, which is read as an id. "
             f"If it is padding, set data.features.{recipe.name}.missing to [{USUAL_PADDING}]",

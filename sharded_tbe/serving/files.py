@@ -140,17 +140,17 @@ class Snapshot:
         try:
             data = self._file(name).read_bytes()
         except FileNotFoundError:
-            self._check_not_replaced()
+            self.check_not_replaced()
             raise MissingFileError(f"{self.path / name} is missing") from None
         if zlib.crc32(data) != crc32:
-            self._check_not_replaced()
+            self.check_not_replaced()
             raise InvalidValueError(
                 f"{self.path / name} is truncated or damaged: its checksum is not the one in "
                 f"{MANIFEST}"
             )
         return safetensors.torch.load(data)
 
-    def _check_not_replaced(self) -> None:
+    def check_not_replaced(self) -> None:
         if Snapshot(self.path).manifest != self.manifest:
             raise InvalidValueError(f"{self.path} was replaced while it was read: open it again")
 

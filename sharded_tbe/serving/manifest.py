@@ -88,7 +88,6 @@ class TrainingFiles(BaseModel):
 
     kind: SourceKind
     format: str
-    label: str
     encoding: str
     quotes: bool | None
     decimal: DecimalMark | None

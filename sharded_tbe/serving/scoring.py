@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharded_tbe._util.devices import on_device, resolve_device
+from sharded_tbe._util.devices import Device, on_device, resolve_device
 from sharded_tbe.errors import InvalidStateError, InvalidValueError
 from sharded_tbe.features.bags import Bags
 from sharded_tbe.features.convert import ModelInputs
@@ -51,13 +51,13 @@ class Scorer:
     """
 
     @torch.inference_mode(False)
-    def __init__(
-        self, manifest: Manifest, device: torch.device, *, allow_import: bool = False
-    ) -> None:
+    def __init__(self, manifest: Manifest, device: Device, *, allow_import: bool = False) -> None:
         self.recipe = checked_recipe(manifest, allow_import=allow_import)
         assert manifest.dense_model is not None
         self._description = manifest.dense_model
         self._device = resolve_device(device)
+        if self._device.type == "meta":
+            raise InvalidValueError("device must be cpu or cuda: a model needs its weights")
         table_dims = {table.name: table.dim for table in manifest.tables}
         dims = {feature: table_dims[table] for feature, table in manifest.features}
         dense_inputs = len(self.recipe.dense.columns)

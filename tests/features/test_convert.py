@@ -2,12 +2,13 @@ import dataclasses
 import json
 import subprocess
 import sys
+import warnings
 from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
@@ -20,15 +21,15 @@ from tests.jobs.data.support import ROWS, row_of
 ANY_64_BITS = st.integers(-(2**63), 2**64 - 1)
 
 
-def bags(values, **settings):
-    feature = SparseRecipe(name="id", column="id", rows=ROWS, **settings)
+def bags(values, **options):
+    feature = SparseRecipe(name="id", column="id", rows=ROWS, **options)
     recipe = Recipe(dense=DenseRecipe(), sparse=(feature,))
     ((ids, offsets),) = convert(recipe, pa.record_batch({"id": values})).sparse
     return [part.tolist() for part in np.split(ids, offsets[1:-1])]
 
 
-def dense(values, **settings):
-    recipe = Recipe(dense=DenseRecipe(columns=("x",), transform="none", **settings), sparse=())
+def dense(values, **options):
+    recipe = Recipe(dense=DenseRecipe(columns=("x",), transform="none", **options), sparse=())
     return convert(recipe, pa.record_batch({"x": values})).dense[:, 0].tolist()
 
 
@@ -161,3 +162,82 @@ def test_a_missing_number_is_missing_in_every_spelling(word):
 def test_with_decimal_commas_a_point_separates_only_thousands():
     texts = ["1.234,5", "1.234.567", "0.125", "2.5", "1234.500"]
     assert dense(texts, decimal=",") == [1234.5, 1234567, 0.125, 2.5, 1234.5]
+
+
+SPELLINGS = ["", "NA", "7", "007", "7.0", " 7", "-1", "-1.0", "0", "x", "\xe9", "1|NA|2", "[3|4]"]
+TEXTS = st.none() | st.sampled_from([*SPELLINGS, "True", "2.87E+05", str(2**64 - 1)])
+NUMERALS = st.none() | st.sampled_from(["", "NA", "7", "007", "-1", "-9", str(2**64 - 1)])
+INTEGERS = st.none() | st.integers(-2, 9) | st.integers(-(2**63), 2**63 - 1)
+KINDS = [
+    (pa.string(), TEXTS),
+    (pa.string(), NUMERALS),
+    (pa.int64(), INTEGERS),
+    (pa.float64(), st.none() | st.sampled_from([7.0, -1.0, float("nan")])),
+    (pa.list_(pa.int64()), st.none() | st.lists(INTEGERS, max_size=4)),
+    (pa.list_(pa.string()), st.none() | st.lists(NUMERALS, max_size=4)),
+]
+RULES = st.fixed_dictionaries(
+    {
+        "ids": st.sampled_from(["hash", "verbatim", "modulo"]),
+        "missing": st.sampled_from([(), ("NA",), ("NA", "-1", "0")]),
+        "trim": st.booleans(),
+        "separator": st.sampled_from([None, "|"]),
+        "max_length": st.sampled_from([None, 2]),
+    }
+)
+
+
+def outcome(features, raw):
+    """Each feature's bags or else the first error, and the warnings."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            found = convert(Recipe(dense=DenseRecipe(), sparse=tuple(features)), raw).sparse
+            result = [(ids.tolist(), offsets.tolist()) for ids, offsets in found]
+        except BadValueError as error:
+            result = error.column, error.index, str(error)
+    return result, {str(warning.message) for warning in caught}
+
+
+@settings(max_examples=200)
+@given(st.data(), st.sampled_from(KINDS), RULES, st.integers(1, 4))
+def test_joined_columns_convert_as_each_does_alone(data, kind, rules, rows):
+    sizes = {"a": 1, "b": 2, "c": 5, "d": ROWS}
+    values = st.lists(kind[1], min_size=rows, max_size=rows)
+    raw = pa.record_batch({name: pa.array(data.draw(values), kind[0]) for name in sizes})
+    features = [SparseRecipe(name=n, column=n, rows=size, **rules) for n, size in sizes.items()]
+    alone = [outcome([feature], raw) for feature in features]
+    result, warned = outcome(features, raw)
+    if errors := [each for each, _ in alone if isinstance(each, tuple)]:
+        assert result == errors[0]
+    else:
+        assert result == [each for (each,), _ in alone]
+        assert warned == set().union(*(each for _, each in alone))
+
+
+def test_joined_dense_columns_keep_their_places_and_their_names():
+    raw = {"a": ["1", "NA"], "b": [2.0, 5.0], "c": ["3", "6"], "d": [4.0, None]}
+    dense = DenseRecipe(columns=tuple(raw), transform="none", missing=("NA",))
+    recipe = Recipe(dense=dense, sparse=())
+    assert convert(recipe, pa.record_batch(raw)).dense.tolist() == [[1, 2, 3, 4], [0, 5, 6, 0]]
+    with pytest.raises(BadValueError) as caught:
+        convert(recipe, pa.record_batch(raw | {"c": ["3", "x"]}))
+    assert (caught.value.column, caught.value.index) == ("c", 1)
+
+
+@pytest.mark.parametrize("ids", ["hash", "verbatim", "modulo"])
+@pytest.mark.parametrize("missing", [["NA", "NULL"], ["NA", "NULL", -1, "0"]])
+@pytest.mark.parametrize(
+    "values", [["5", "NA", "NULL", "-1", "-1.0", "000", "0", "", None], [5, -1, 0, None]]
+)
+def test_hash_ids_drops_the_words_that_a_job_drops(values, missing, ids):
+    trained = bags(values, ids=ids, missing=tuple(map(str, missing)))
+    served = hash_ids(values, ROWS, ids, missing=missing).tolist()
+    assert served == [bag[0] if bag else -1 for bag in trained]
+
+
+def test_hash_ids_knows_no_missing_words_by_itself():
+    assert hash_ids(["NA"], ROWS).tolist() == [row_of("NA")]
+    assert hash_ids(["NA", " NA ", "a"], ROWS, missing=["NA"]).tolist() == [0, 0, row_of("a")]
+    with pytest.raises(TypeError, match="a list of words"):
+        hash_ids(["NA"], ROWS, missing="NA")

@@ -29,7 +29,7 @@ def differences(source: Files, config: DataConfig) -> Iterator[str]:
         yield "partition folders whose names start with _ are now read"
     has_binary_files = len(source.text_files) < len(paths)
     is_own_list = config.missing and config.missing != MISSING_WORDS
-    if is_own_list and (has_binary_files or numbers_among(config.missing)):
+    if is_own_list and (has_binary_files or numbers_among(tuple(config.missing))):
         yield "data.missing now applies to every format, and to any spelling of a number"
     if config.decimal == "," and config.dense_columns:
         yield "a point that cannot separate thousands, as in 0.125, is now a decimal point"

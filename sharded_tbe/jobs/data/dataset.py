@@ -11,11 +11,11 @@ import torch
 
 from sharded_tbe._util.checks import check_choice, check_count
 from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.features.columns import fold
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data import order, stream
 from sharded_tbe.jobs.data.batch import Batch
 from sharded_tbe.jobs.data.files import Files
-from sharded_tbe.jobs.data.formats.base import fold
 from sharded_tbe.jobs.data.order import Share
 from sharded_tbe.jobs.data.parallel.ahead import one_ahead, read_ahead
 from sharded_tbe.jobs.data.paths import data_bytes, find_files

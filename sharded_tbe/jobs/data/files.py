@@ -12,7 +12,7 @@ from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.features.recipe import FileKind, SourceKind
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.formats import npy
-from sharded_tbe.jobs.data.formats.base import File, FileLoader
+from sharded_tbe.jobs.data.formats.base import File, FileLoader, WantedColumns
 from sharded_tbe.jobs.data.formats.parquet import ParquetFile
 from sharded_tbe.jobs.data.formats.text import counting
 from sharded_tbe.jobs.data.formats.text.file import TextFile
@@ -42,6 +42,16 @@ def source_kind(config: DataConfig) -> SourceKind:
     return kind_of(first, config)
 
 
+def open_file(
+    path: Path, kind: FileKind, wanted: WantedColumns, config: DataConfig, workers: Workers
+) -> File:
+    shown = path.with_name(f"{npy.stem(path)}_*") if kind == "npy" else path
+    loader = FileLoader(shown, wanted.label, wanted.recipe, wanted.keys, partitions_of(path))
+    if kind == "text":
+        return TextFile(loader, config, workers)
+    return npy.NpyFile(path, loader) if kind == "npy" else ParquetFile(loader)
+
+
 class Files:
     """The rows of several files, one after another."""
 
@@ -49,18 +59,12 @@ class Files:
         self, paths: list[Path], config: DataConfig, features: Mapping[str, int], workers: Workers
     ) -> None:
         self.workers = workers
-        self.files: list[File] = []
         recipes = {kind: recipe_for(kind, config, features) for kind in get_args(FileKind)}
+        self.files: list[File] = []
         for path in paths:
             kind = kind_of(path, config)
-            shown = path.with_name(f"{npy.stem(path)}_*") if kind == "npy" else path
-            loader = FileLoader(shown, config.label, recipes[kind], partitions_of(path))
-            if kind == "text":
-                self.files.append(TextFile(loader, config, workers))
-            else:
-                self.files.append(
-                    npy.NpyFile(path, loader) if kind == "npy" else ParquetFile(loader)
-                )
+            wanted = WantedColumns(config.label, recipes[kind])
+            self.files.append(open_file(path, kind, wanted, config, workers))
 
     @property
     def text_files(self) -> list[TextFile]:

@@ -1,16 +1,17 @@
 """`hash_ids`, with which a server finds the rows that a job trained."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from sharded_tbe._util.checks import check_choice, check_count
+from sharded_tbe.errors import InvalidTypeError
 from sharded_tbe.features.arrays import decoded
-from sharded_tbe.features.ids import rows_of_integers, rows_of_text, tidied
+from sharded_tbe.features.ids import rows_of_integers, rows_of_text
 from sharded_tbe.features.recipe import IdMode
-from sharded_tbe.features.sparse import CAPITALIZED_BOOLEANS
+from sharded_tbe.features.sparse import CAPITALIZED_BOOLEANS, tidied_without, without_numbers
 from sharded_tbe.features.text import Text
 from sharded_tbe.tables import MAX_ROWS
 
@@ -19,21 +20,30 @@ def hash_ids(
     values: Sequence[str | None] | Sequence[int | None] | np.ndarray,
     rows: int,
     ids: IdMode = "hash",
+    *,
+    missing: Iterable[str | int | float] = (),
 ) -> np.ndarray:
     """The rows that a job gives these raw ids in a table of `rows` rows, for use in serving.
 
-    `ids` is the job's `data.ids`. A missing id gives row 0, or -1 (no row) with `modulo`.
+    `ids` is the job's `data.ids`, and `missing` has the words that it reads as no id. A missing id
+    gives row 0, or -1 (no row) with `modulo`.
     """
     check_choice("ids", ids, IdMode)
     check_count("rows", rows, 1, MAX_ROWS)
+    if isinstance(missing, str | bytes) or not isinstance(missing, Iterable):
+        raise InvalidTypeError(f"missing must be a list of words, not {missing!r}")
+    words = tuple(map(str, missing))
     try:
         column = decoded(pa.array(values))
     except OverflowError:  # Arrow takes Python's integers for signed ones.
         column = pa.array([None if value is None else str(value) for value in values])
     if ids == "modulo" and pa.types.is_integer(column.type):
-        found, present = rows_of_integers(column, rows)
+        found, present = rows_of_integers(without_numbers(column, words), rows)
     else:
-        text = Text.of(column) if ids == "verbatim" else tidied(Text.of(column).trimmed())
+        if ids == "verbatim":
+            text = Text.of(column).without(words)
+        else:
+            text = tidied_without(Text.of(column).trimmed().without(words), words)
         if ids == "hash" and text.find(CAPITALIZED_BOOLEANS) is not None:
             warnings.warn(
                 "a job reads True and False in its files as booleans. To get their rows, pass "

@@ -1,17 +1,18 @@
 """What the file formats have in common."""
 
-import difflib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.features.arrays import BadValueError, reading_column
-from sharded_tbe.features.convert import convert
+from sharded_tbe.features.arrays import BadValueError, decoded, reading_column
+from sharded_tbe.features.columns import find_column, fold
+from sharded_tbe.features.convert import ModelInputs, convert
 from sharded_tbe.features.numbers import to_labels
 from sharded_tbe.features.recipe import Recipe
 from sharded_tbe.jobs.data.rows import Chunks, Rows
@@ -29,41 +30,73 @@ class Selection(Protocol):
         """Where a person finds one of them, such as `line 7`."""
 
 
+class WantedColumns(NamedTuple):
+    """What is read from each row."""
+
+    label: str | None  # None for rows that are to be scored.
+    recipe: Recipe
+    keys: tuple[str, ...] = ()  # Columns that are passed on as they are.
+
+
+class KeyedInputs(NamedTuple):
+    """Rows that are to be scored, and their key columns by name."""
+
+    inputs: ModelInputs
+    keys: dict[str, pa.Array]
+
+
 @dataclass(frozen=True)
 class FileLoader:
     """Converts the selections of one file, and names the place of a bad value."""
 
     path: Path
-    label: str
+    label: str | None
     recipe: Recipe
+    keys: tuple[str, ...]
     # The columns that the file's folders give it, as `day=3` does.
     partitions: Mapping[str, str | None]
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([self.label, *self.recipe.columns]))
+        label = [] if self.label is None else [self.label]
+        return list(dict.fromkeys([*label, *self.recipe.columns, *self.keys]))
 
     def find_columns(self, names: Sequence[str], where: object) -> dict[str, int]:
         """The place among a file's `names` of each wanted column that is not a partition."""
         own = set(map(fold, names))
         known = [*names, *(name for name in self.partitions if fold(name) not in own)]
-        places = {column: _find_column(column, known, where) for column in self.columns}
+        places = {column: find_column(column, known, where) for column in self.columns}
         in_file = {column: place for column, place in places.items() if place < len(names)}
         if not in_file:
             raise InvalidValueError(f"{where}: the file itself has none of the job's columns")
         return in_file
 
     def load(self, selections: Sequence[Selection]) -> Rows:
+        assert self.label is not None
+        with self._reading(selections) as raw:
+            with reading_column(self.label, raw[self.label]):
+                labels = to_labels(raw[self.label], self.recipe.dense.decimal)
+            return Rows(labels, *convert(self.recipe, raw))
+
+    def load_with_keys(self, selection: Selection) -> KeyedInputs:
+        with self._reading([selection]) as raw:
+            keys = {key: _without_dictionaries(raw[key]) for key in self.keys}
+            return KeyedInputs(convert(self.recipe, raw), keys)
+
+    def describe(self, selection: Selection) -> str:
+        return f"{self.path}, near {selection.place(0)}"
+
+    @contextmanager
+    def _reading(self, selections: Sequence[Selection]) -> Iterator[pa.RecordBatch]:
+        """The raw values. If the block finds a bad one, the error says where it is."""
         batches = [selection.read() for selection in selections]
         (raw,) = pa.Table.from_batches(batches).combine_chunks().to_batches()
         for column in set(self.columns) - set(raw.schema.names):
             keys = list(self.partitions)
-            value = self.partitions[keys[_find_column(column, keys, self.path)]]
+            value = self.partitions[keys[find_column(column, keys, self.path)]]
             raw = raw.append_column(column, pa.repeat(pa.scalar(value, pa.string()), len(raw)))
         try:
-            with reading_column(self.label, raw[self.label]):
-                labels = to_labels(raw[self.label], self.recipe.dense.decimal)
-            return Rows(labels, *convert(self.recipe, raw))
+            yield raw
         except BadValueError as error:
             where = str(self.path)
             if error.index is not None:
@@ -72,8 +105,18 @@ class FileLoader:
                 where += f", {selections[part].place(error.index - int(starts[part]))}"
             raise InvalidValueError(f"{where}, column {error.column!r}: {error}") from None
 
-    def describe(self, selection: Selection) -> str:
-        return f"{self.path}, near {selection.place(0)}"
+
+class KeyedConversion(NamedTuple):
+    """The task of converting rows that are to be scored."""
+
+    loader: FileLoader
+    selection: Selection
+
+    def run(self) -> KeyedInputs:
+        return self.loader.load_with_keys(self.selection)
+
+    def __str__(self) -> str:
+        return self.loader.describe(self.selection)
 
 
 class File(Protocol):
@@ -93,23 +136,10 @@ def is_consecutive(numbers: np.ndarray) -> bool:
     return numbers[-1] - numbers[0] + 1 == len(numbers)
 
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _find_column(column: str, names: Sequence[str], where: object) -> int:
-    """The place of a column among `names`. Case matters only between namesakes."""
-    if names.count(column) == 1:
-        return names.index(column)
-    folded = [fold(name) for name in names]
-    found = folded.count(fold(column))
-    if found > 1:
-        raise InvalidValueError(f"{where}: {found} columns are named {column!r}")
-    if not found:
-        close = difflib.get_close_matches(fold(column), folded, n=1)
-        hint = f" Did you mean {names[folded.index(close[0])]!r}?" if close else ""
-        raise InvalidValueError(
-            f"{where}: there is no column {column!r}.{hint} "
-            f"The columns are {', '.join(map(repr, names)):.600}"
-        )
-    return folded.index(fold(column))
+def _without_dictionaries(column: pa.Array) -> pa.Array:
+    """The same values. A reader chooses dictionaries for its own speed, file by file."""
+    kind = column.type
+    if pa.types.is_large_list(kind) or pa.types.is_list(kind):
+        items = kind.value_type
+        return column.cast(pa.list_(items.value_type if pa.types.is_dictionary(items) else items))
+    return decoded(column)

@@ -89,15 +89,18 @@ class NpyFile:
         labels_path, dense_path, sparse_path, lists_path = parts_of(path)
         has_lists = lists_path.exists()
         ids = _members(lists_path) if has_lists else [_find_array(sparse_path)]
-        labels, dense = _find_array(labels_path), _find_array(dense_path)
-        arrays = [labels, dense, *ids]
-        self._rows = labels.shape[0]
-        if labels.shape[1] != 1 or any(array.shape[0] != self._rows for array in arrays):
+        dense = _find_array(dense_path)
+        is_unlabelled = loader.label is None and not labels_path.exists()
+        labels = [] if is_unlabelled else [_find_array(labels_path)]
+        arrays = [*labels, dense, *ids]
+        self._rows = dense.shape[0]
+        has_wide_labels = any(array.shape[1] != 1 for array in labels)
+        if has_wide_labels or any(array.shape[0] != self._rows for array in arrays):
             raise InvalidValueError(
                 f"{loader.path}: labels, dense values and ids must have equal numbers of rows, "
                 f"and one label in each, but their shapes are {[array.shape for array in arrays]}"
             )
-        columns = {"label": Column(labels, 0)}
+        columns = {"label": Column(labels[0], 0)} if labels else {}
         columns |= {f"I{i + 1}": Column(dense, i) for i in range(dense.shape[1])}
         if has_lists:
             columns |= {f"C{i + 1}": Column(array, None) for i, array in enumerate(ids)}

@@ -5,8 +5,9 @@ import csv
 from typing import NamedTuple
 
 from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.features.columns import fold
 from sharded_tbe.jobs.config.data import CRITEO_COLUMNS, DataConfig
-from sharded_tbe.jobs.data.formats.base import FileLoader, fold
+from sharded_tbe.jobs.data.formats.base import FileLoader
 from sharded_tbe.jobs.data.formats.text import records
 from sharded_tbe.jobs.data.formats.text.decoding import open_text, rest_of_line
 from sharded_tbe.jobs.data.formats.text.records import DELIMITERS, BadLineError, Dialect
@@ -56,6 +57,8 @@ def read_header(loader: FileLoader, config: DataConfig) -> TextHeader | None:
     if config.format == "criteo" and 2 * known(header) < len(wanted):
         header = max(lines[: len(DELIMITERS)], key=lambda line: len(line.cells))
         names, start = CRITEO_COLUMNS, header.start
+        if loader.label is None and len(header.cells) == len(names) - 1:
+            names = names[1:]  # Criteo's test file has no labels.
         if len(header.cells) < len(names) or any(header.cells[len(names) :]):
             error = records.wrong_width(0, len(header.cells), len(names), _CRITEO_LAYOUT)
             raise line_error(loader, start.line, error)
@@ -68,10 +71,12 @@ def read_header(loader: FileLoader, config: DataConfig) -> TextHeader | None:
         width=len(header.cells),
         columns=tuple(places),
         places=tuple(places.values()),
-        label=places.get(loader.label),
+        label=None if loader.label is None else places.get(loader.label),
         missing=tuple(config.missing),
         quotes=config.quotes,
         layout=_CRITEO_LAYOUT if is_criteo else "",
+        # With only features in a file, a line without values is a row that lacks all of them.
+        drops_empty_rows=loader.label is None and len(names) > len(loader.recipe.columns),
     )
     return TextHeader(dialect, start)
 

@@ -32,10 +32,11 @@ class Dialect(NamedTuple):
     width: int
     columns: tuple[str, ...]  # The wanted ones.
     places: tuple[int, ...]  # Their places in a line.
-    label: int | None  # The label's place, unless it comes from the name of a folder.
+    label: int | None  # The label's place, unless none is read or a folder's name gives it.
     missing: tuple[str, ...]
     quotes: bool | None
     layout: str = ""  # What a message about the width adds.
+    drops_empty_rows: bool = False  # Whether a line of only delimiters is no row, without a label.
 
 
 class BadLineError(Exception):
@@ -114,6 +115,9 @@ def find_records(data: bytes, dialect: Dialect) -> Records:
         bounds, is_row = _evident_rows_without_quotes(data, dialect)
     lengths = np.diff(bounds)
     check_length(int(lengths.max()), int(lengths.argmax()))
+    if dialect.drops_empty_rows:
+        # Only a line this short can be empty, even with a pair of quotes in each cell.
+        is_row &= lengths > dialect.width * (3 if has_quotes(data, dialect) else 1)
     lines, stops, stop = len(lengths), np.arange(1, len(bounds)), 0
     for line in np.flatnonzero(~is_row & (lengths > 1)).tolist():
         if line < stop:
@@ -194,6 +198,8 @@ def _is_row(cells: list[str], record: bytes, line: int, dialect: Dialect) -> boo
     if has_quotes(record, dialect) and not _row_pattern(dialect, evident=False).fullmatch(record):
         cause = f"a value has text or spaces outside its quotes: remove them. {_QUOTES_HINT}"
         raise BadLineError(line, cause)
+    if dialect.drops_empty_rows:
+        return any(cells)
     if dialect.label is None or cells[dialect.label].lstrip(" ").startswith(tuple(LABEL_STARTS)):
         return True
     values = (cells[place].strip() for place in dialect.places)

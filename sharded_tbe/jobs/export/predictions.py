@@ -1,0 +1,77 @@
+"""The file that `sharded-tbe predict` writes, a batch at a time."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sharded_tbe._util.files import replacing_file
+from sharded_tbe.errors import ExistingFileError, InvalidValueError
+
+# A row group is written once this much has gathered, so that small batches make no small groups.
+ROW_GROUP_BYTES = 2**23
+
+Batches = Iterator[pa.RecordBatch]
+
+
+def check_output(path: Path, inputs: list[Path]) -> None:
+    """Raise, before any work is done, if predictions cannot go to `path`."""
+    if path.suffix.lower() not in _WRITERS:
+        raise InvalidValueError(f"--output: the name {path} must end in .csv or .parquet")
+    if path.is_dir():
+        raise ExistingFileError(f"--output: {path} is a folder")
+    if path.resolve() in map(Path.resolve, inputs):
+        raise ExistingFileError(f"--output: will not replace {path}, which is one of the inputs")
+
+
+def write_predictions(path: Path, batches: Batches, schema_if_empty: pa.Schema) -> None:
+    """`path` appears whole, or stays as it was."""
+    with replacing_file(path.resolve()) as partial:
+        first = next(batches, pa.RecordBatch.from_pylist([], schema_if_empty))
+        _WRITERS[path.suffix.lower()](partial, first.schema, itertools.chain([first], batches))
+
+
+def _write_csv(path: Path, schema: pa.Schema, batches: Batches) -> None:
+    # Arrow's own writer would put every key in quotes.
+    as_text = pa.schema([(name, pa.large_string()) for name in schema.names])
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(schema.names)
+        for batch in batches:
+            text = _cast(batch, as_text, "cannot be written as CSV. Write a .parquet file")
+            writer.writerows(zip(*(column.to_pylist() for column in text.columns), strict=True))
+
+
+def _write_parquet(path: Path, schema: pa.Schema, batches: Batches) -> None:
+    with pq.ParquetWriter(path, schema) as writer:
+        group: list[pa.RecordBatch] = []
+        size = 0
+        for batch in batches:
+            group.append(_cast(batch, schema, "has another type than in the first file"))
+            size += batch.nbytes
+            if size >= ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def _cast(batch: pa.RecordBatch, schema: pa.Schema, cause: str) -> pa.RecordBatch:
+    columns = []
+    for column, field in zip(batch.columns, schema, strict=True):
+        try:
+            columns.append(column.cast(field.type))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise InvalidValueError(
+                f"--keep: the column {field.name!r}, of type {column.type}, {cause}"
+            ) from None
+    return pa.record_batch(columns, schema=schema)
+
+
+_WRITERS: dict[str, Callable[[Path, pa.Schema, Batches], None]] = {
+    ".csv": _write_csv,
+    ".parquet": _write_parquet,
+}
