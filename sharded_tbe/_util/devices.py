@@ -15,7 +15,10 @@ def resolve_device(device: Device) -> torch.device:
         device = torch.get_default_device()
         if device.type == "cpu" and torch.cuda.is_available():
             device = "cuda"
-    device = torch.device(device)
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise InvalidValueError(f"device must be cpu, cuda or cuda:N, not {device!r}") from None
     if device.type not in ("cpu", "cuda", "meta"):
         raise InvalidValueError(f"device must be cpu, cuda or meta, not {device}")
     if device.type != "cuda":

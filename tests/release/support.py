@@ -1,5 +1,6 @@
 """What is done to a release's files: once by that release, and again by the tests."""
 
+import hashlib
 import subprocess
 import sys
 
@@ -17,6 +18,23 @@ def command(*arguments, ranks=0, cwd):
     line = [sys.executable, *launcher, "-m", "sharded_tbe", *arguments]
     done = subprocess.run(line, cwd=cwd, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def write_checksums(out):
+    files = sorted(path for path in out.rglob("*") if path.is_file())
+    sums = [f"{hashlib.sha256(f.read_bytes()).hexdigest()}  {f.relative_to(out)}\n" for f in files]
+    (out / "SHA256SUMS").write_text("".join(sums))
+
+
+def altered_files(folder):
+    lines = (folder / "SHA256SUMS").read_text().splitlines()
+    recorded = {name: digest for digest, name in map(str.split, lines)}
+    found = {
+        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != "SHA256SUMS"
+    }
+    return sorted({name for name, _ in recorded.items() ^ found.items()})
 
 
 def checkpoint_of(output_dir, step):

@@ -1,6 +1,5 @@
 """The files that each release wrote still load, resume and serve, to the values that it got."""
 
-import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -18,6 +17,7 @@ from sharded_tbe.serving import Lookup
 from tests.release.support import (
     LAST_STEP,
     SAVED_STEP,
+    altered_files,
     answers,
     checkpoint_of,
     command,
@@ -40,17 +40,6 @@ def release(request, tmp_path, monkeypatch):
 
 def expected(name):
     return safetensors.torch.load_file(f"expected/{name}.safetensors")
-
-
-def altered_files(folder):
-    lines = (folder / "SHA256SUMS").read_text().splitlines()
-    recorded = {name: digest for digest, name in map(str.split, lines)}
-    found = {
-        str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
-        for path in folder.rglob("*")
-        if path.is_file() and path.name != "SHA256SUMS"
-    }
-    return sorted({name for name, _ in recorded.items() ^ found.items()})
 
 
 def test_the_files_are_as_the_release_wrote_them(release):

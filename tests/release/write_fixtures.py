@@ -5,7 +5,6 @@
 Run it once, with the code of a release that changes a format. Never edit or rewrite its output.
 """
 
-import hashlib
 import json
 import random
 import shutil
@@ -27,6 +26,7 @@ from tests.release.support import (
     command,
     train_module,
     weights_in,
+    write_checksums,
 )
 
 JOB = """\
@@ -131,9 +131,7 @@ def write(out, scratch):
         torch.save(tbe, out / f"module-{name}.pt")
         expect(f"module-{name}", train_module(tbe, range(SAVED_STEP, LAST_STEP)))
 
-    files = sorted(path for path in out.rglob("*") if path.is_file())
-    sums = [f"{hashlib.sha256(f.read_bytes()).hexdigest()}  {f.relative_to(out)}\n" for f in files]
-    (out / "SHA256SUMS").write_text("".join(sums))
+    write_checksums(out)
 
 
 if __name__ == "__main__":

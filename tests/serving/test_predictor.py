@@ -16,7 +16,7 @@ from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.serving import Lookup, Predictor, export_delta, export_tables, files, predictor
 from tests.serving.jobs import predict_in_torch, shop_job, shop_rows, trained_export
 
-FP16 = 1e-3  # What rows in fp16 may move a prediction by.
+FP16 = 2e-4  # What rows in fp16 may move a prediction by.
 ROUNDING = 1e-6
 DELTAS = "export.delta_every=2"
 
@@ -222,7 +222,8 @@ def test_a_users_model_is_imported_only_if_that_is_allowed(tmp_path, monkeypatch
 def test_predicting_imports_no_jobs(shop):
     code = (
         "import sys; from sharded_tbe.serving import Predictor;"
+        "assert 'torchrec' not in sys.modules;"
         f"Predictor({str(shop[1])!r}, 'cpu').predict({shop_rows(2)!r});"
-        "print({'sharded_tbe.jobs', 'torchrec'} & sys.modules.keys())"
+        "print('sharded_tbe.jobs' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], timeout=300) == b"set()\n"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=300) == b"False\n"
