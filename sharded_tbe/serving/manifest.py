@@ -88,6 +88,7 @@ class TrainingFiles(BaseModel):
 
     kind: SourceKind
     format: str
+    label: str
     encoding: str
     quotes: bool | None
     decimal: DecimalMark | None

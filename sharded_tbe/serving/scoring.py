@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sharded_tbe._util.devices import Device, on_device, resolve_device
-from sharded_tbe.errors import InvalidStateError, InvalidValueError
+from sharded_tbe.errors import CapacityError, InvalidStateError, InvalidValueError
 from sharded_tbe.features.bags import Bags
 from sharded_tbe.features.convert import ModelInputs
 from sharded_tbe.features.recipe import Recipe
@@ -61,17 +61,13 @@ class Scorer:
         table_dims = {table.name: table.dim for table in manifest.tables}
         dims = {feature: table_dims[table] for feature, table in manifest.features}
         dense_inputs = len(self.recipe.dense.columns)
-        self._model = build(self._description, dense_inputs, dims).to(self._device).eval()
+        self._model = build(self._description, dense_inputs, dims).eval()
         self._is_loaded = False
-        self._graphs: ModelGraphs | None = None
-        # A replay does not run a model's Python, which a user's own model may depend on.
-        if self._device.type == "cuda" and self._description.is_built_in:
-            if reason := why_not_capture():
-                _log.warning("the dense model runs without CUDA graphs: %s", reason)
-            else:
-                self._graphs = ModelGraphs(
-                    self._predict, dense_inputs, sum(dims.values()), self._device
-                )
+        try:
+            self._model.to(self._device)
+            self._graphs = self._capture(dense_inputs, sum(dims.values()))
+        except torch.OutOfMemoryError as error:
+            raise CapacityError(f"the dense model does not fit on {self._device}") from error
 
     def check(self, dense_state: Mapping[str, Tensor]) -> None:
         """Raise unless these are the keys and shapes of the model's weights."""
@@ -103,6 +99,15 @@ class Scorer:
             dense = torch.from_numpy(inputs.dense).to(self._device, non_blocking=True)
             predictions = self._predict(dense, tables.pool(indices, offsets))
             return {PREDICTION: predictions.cpu().numpy()}
+
+    def _capture(self, dense_inputs: int, pooled_width: int) -> ModelGraphs | None:
+        # A replay does not run a model's Python, which a user's own model may depend on.
+        if self._device.type != "cuda" or not self._description.is_built_in:
+            return None
+        if reason := why_not_capture():
+            _log.warning("the dense model runs without CUDA graphs: %s", reason)
+            return None
+        return ModelGraphs(self._predict, dense_inputs, pooled_width, self._device)
 
     def _predict(self, dense: Tensor, pooled: Tensor) -> Tensor:
         logits = self._model(dense, pooled)

@@ -219,11 +219,10 @@ def test_a_users_model_is_imported_only_if_that_is_allowed(tmp_path, monkeypatch
 
 
 @pytest.mark.slow
-def test_predicting_imports_no_jobs(shop):
+def test_predicting_imports_neither_jobs_nor_torchrec(shop):
     code = (
         "import sys; from sharded_tbe.serving import Predictor;"
-        "assert 'torchrec' not in sys.modules;"
         f"Predictor({str(shop[1])!r}, 'cpu').predict({shop_rows(2)!r});"
-        "print('sharded_tbe.jobs' in sys.modules)"
+        "print({'sharded_tbe.jobs', 'torchrec', 'fbgemm_gpu'} & sys.modules.keys())"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], timeout=300) == b"False\n"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=300) == b"set()\n"
