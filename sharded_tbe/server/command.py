@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from pydantic import TypeAdapter, ValidationError
 
-from sharded_tbe._util.checks import check_count, check_fraction
+from sharded_tbe._util.checks import check_count
 from sharded_tbe._util.documents import Size
 from sharded_tbe._util.launchers import LOOPBACK, MAX_PORT
 from sharded_tbe.errors import InvalidValueError
@@ -21,7 +21,9 @@ from sharded_tbe.server.access import (
     tls_context,
 )
 from sharded_tbe.server.collector import seldom_collecting
+from sharded_tbe.server.hosting import DEFAULT_RANK_TIMEOUT, HostingOptions, table_host
 from sharded_tbe.server.limits import MAX_BODY_BYTES, MIB, Limits
+from sharded_tbe.server.sharding.planning import Sharding
 from sharded_tbe.sizing import DEFAULT_CACHE_FRACTION, Placement
 
 if TYPE_CHECKING:
@@ -71,6 +73,9 @@ def serve(
     placement: Annotated[
         Placement | None, _memory("For all tables. By default the planner chooses.")
     ] = None,
+    sharding: Annotated[
+        Sharding | None, _memory("For all tables, on several devices. By default as planned.")
+    ] = None,
     cache_fraction: Annotated[
         float, _memory("The share of the cached tables' rows that the cache holds.")
     ] = DEFAULT_CACHE_FRACTION,
@@ -80,6 +85,9 @@ def serve(
     host_memory: Annotated[
         str | None, _memory("The same for each host's memory.", metavar="SIZE")
     ] = None,
+    rank_timeout: Annotated[
+        float, _memory("Under torchrun, the seconds of silence after which a rank is dead.")
+    ] = DEFAULT_RANK_TIMEOUT,
     max_body: Annotated[
         str, _limit("A request's body.", metavar="SIZE")
     ] = f"{_LIMITS.body_bytes // MIB}MiB",
@@ -97,18 +105,18 @@ def serve(
     ] = 0.0,
 ) -> None:
     """Serve an export over HTTP, and follow its deltas and its successors."""
-    from sharded_tbe.server.hosting import HostingOptions, table_host
     from sharded_tbe.server.running import Server, ServerOptions
 
     if not host.strip():  # To a socket, an empty address means all of them.
         raise InvalidValueError("--host is empty; to listen on every address, give 0.0.0.0")
-    check_fraction("--cache-fraction", cache_fraction)
     hosting = HostingOptions(
         devices=() if devices is None else tuple(name.strip() for name in devices.split(",")),
         placement=placement,
         cache_fraction=cache_fraction,
         hbm=None if hbm is None else _parse_size("--hbm", hbm),
         host=None if host_memory is None else _parse_size("--host-memory", host_memory),
+        sharding=sharding,
+        rank_timeout=rank_timeout,
     )
     limits = Limits(
         body_bytes=_parse_size("--max-body", max_body, MAX_BODY_BYTES),
