@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+
 from sharded_tbe._util.memory import format_bytes
 from sharded_tbe.errors import CapacityError, InvalidValueError
+from sharded_tbe.kernels.quantized.words import row_words
 from sharded_tbe.server.sharding.messages import Memory
-from sharded_tbe.serving.quantize import Precision, row_bytes
+from sharded_tbe.serving.quantize import BITS, HEADER_BYTES, Precision, row_bytes
 from sharded_tbe.sizing import (
     INDEX_ENTRY_BYTES,
     MAX_STAGING_SLOTS,
@@ -21,13 +24,15 @@ GPU_PERCENT, RAM_PERCENT = 90, 80
 # A pruned table has an entry of this size on the device for each of its ids.
 REMAPPING_ENTRY_BYTES = 4
 
-_ROW_ALIGNMENT = 16
 _SLOT_KEY_BYTES = 8
 
 
-def stored_row_bytes(dim: int, precision: Precision) -> int:
-    """The most memory that a lookup gives to one row."""
-    return math.ceil(row_bytes(dim, precision) / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+def stored_row_bytes(dim: int, precision: Precision, on_cpu: bool) -> int:
+    """The memory that a lookup gives to one row. Tests hold this to the lookup itself."""
+    if on_cpu:
+        # There, the scale and the bias of an int8 row are in fp32.
+        return row_bytes(dim, precision) + (HEADER_BYTES if precision == "int8" else 0)
+    return row_words(dim, BITS[precision]) * torch.int32.itemsize
 
 
 class ShardSize(NamedTuple):

@@ -1,6 +1,7 @@
 """The life of every rank but the first: it answers rank 0's commands until it is dismissed."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ def follow(holder: Holder, network: Network, timeout: float) -> None:
         if lane != Lane.HEARTBEATS
     ]
     with _ignoring_stop_signals():
+        InstanceLogger().info("process %d holds shards on %s", os.getpid(), holder.device)
         for thread in lanes:
             thread.start()
         try:
@@ -47,7 +49,7 @@ def _answer_heartbeats(network: Network, timeout: float) -> None:
         while True:
             # Rank 0 may itself wait for a timeout, for a rank that hangs, between two heartbeats.
             command = network.receive(LEADER, Lane.HEARTBEATS)(2 * timeout)
-            dismissed = command.body == Heartbeat(last=True)
+            dismissed |= command.body == Heartbeat(last=True)
             network.send(LEADER, Lane.HEARTBEATS, Message(Done()))(2 * timeout)
     except InvalidStateError:
         if not dismissed:

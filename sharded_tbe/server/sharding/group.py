@@ -22,6 +22,7 @@ class Group:
         self.device = own[0].device
         self.size = len(own) + (len(network.peers) if network else 0)
         self._own, self._network = own, network
+        self._other_ranks = range(len(own), self.size)
         self._failure: str | None = None
         self._turns = {lane: threading.Lock() for lane in Lane}
         self._timeouts = dict.fromkeys(Lane, FOREVER)
@@ -80,28 +81,29 @@ class Group:
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
-        """Watch the other ranks, and dismiss them at the end. Raises if the group has failed."""
+        """Watch the other ranks, and dismiss them at the end. Raises if the group has failed.
+
+        After an error they are not dismissed, and so fail too: torchrun restarts no host whose
+        ranks have all succeeded.
+        """
         assert self._network is not None
         ended = threading.Event()
         watcher = threading.Thread(target=self._watch, args=[ended], name="sharded-tbe-heartbeats")
         watcher.start()
         try:
             yield
+            self.check()
+            self.tell(self._other_ranks, Heartbeat(last=True))
         finally:
             ended.set()
-            watcher.join()
-            failure = self.failure
             self._network.hang_up("the server has stopped")
-        if failure:
-            raise InvalidStateError(failure)
+            watcher.join()
 
     def _watch(self, ended: threading.Event) -> None:
-        others = range(len(self._own), self.size)
         interval = self._timeouts[Lane.HEARTBEATS] / HEARTBEATS_PER_TIMEOUT
         with contextlib.suppress(InvalidStateError):  # `failure` has the reason.
             while not ended.wait(interval):
-                self.tell(others, Heartbeat())
-            self.tell(others, Heartbeat(last=True))
+                self.tell(self._other_ranks, Heartbeat())
 
     def _begin(self, holder: int, lane: Lane, command: Message) -> Callable[[], Message]:
         """Send a command if its holder is another rank. The result gives the answer."""

@@ -3,6 +3,7 @@
 import dataclasses
 import socket
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.memory import ram_limit
 from sharded_tbe.server.sharding import messages
 from sharded_tbe.server.sharding.messages import Message
-from sharded_tbe.server.sharding.views import ShardView, Source, find_ids
+from sharded_tbe.server.sharding.views import ShardView, Source, find_ids, id_type
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.lookup import Lookup, _PendingDelta
 
@@ -30,6 +31,7 @@ class ShardLookup(Lookup):
             pooling="sum",
         )
         self._deltas_read: dict[Source, _PendingDelta] = {}
+        self._compile()
 
     def read_delta(self, source: Source) -> None:
         """Keep a delta ready to be applied. One thread reads at a time."""
@@ -40,6 +42,12 @@ class ShardLookup(Lookup):
         """Apply a delta that was read. No other that was read can follow the new version."""
         pending, self._deltas_read = self._deltas_read[source], {}
         self._commit(pending)
+
+    def _compile(self) -> None:
+        """Look up no row in each table, so that no request waits for a kernel to be compiled."""
+        offsets = np.arange(len(self.features) + 1, dtype=id_type(self._shard_rows))
+        self(torch.from_numpy(np.full_like(offsets[1:], -1)), torch.from_numpy(offsets))
+        self.reset_cache_stats()
 
     def _open(self, snapshot: Snapshot) -> Snapshot:
         return ShardView(self._expected_source.check(snapshot), self._shard_rows)

@@ -119,11 +119,12 @@ class Loader:
         shards: dict[str, ShardRows],
     ) -> Assignment:
         placements = {name: placed[name].placement for name in shards}
+        precision, on_cpu = export.manifest.precision, self._budgets.on_cpu
         sizes = [
             ShardSize(
                 stored_rows=rows.stored.size,
                 ids=rows.ids.size,
-                row_bytes=stored_row_bytes(export.tables[name].dim, export.manifest.precision),
+                row_bytes=stored_row_bytes(export.tables[name].dim, precision, on_cpu),
                 placement=placements[name],
             )
             for name, rows in shards.items()

@@ -107,7 +107,7 @@ class Close(Command, frozen=True):
 
 
 class Heartbeat(Command, frozen=True):
-    """Answer at once. After the `last` one, rank 0 hangs up."""
+    """Answer at once. After the `last` one, it is no failure that rank 0 hangs up."""
 
     lane = Lane.HEARTBEATS
     last: bool = False

@@ -10,7 +10,6 @@ from sharded_tbe.errors import CapacityError
 from sharded_tbe.server.sharding.budgets import Budgets, stored_row_bytes
 from sharded_tbe.server.sharding.views import Span
 from sharded_tbe.serving.manifest import Manifest, StoredTable
-from sharded_tbe.serving.quantize import Precision
 from sharded_tbe.sizing import Placement
 
 Sharding = Literal["table_wise", "row_wise"]
@@ -44,7 +43,10 @@ def place_tables(manifest: Manifest, budgets: Budgets, choices: Choices) -> dict
     """A place for each table that has a feature, beside the exports that are open."""
     features = Counter(table for _, table in manifest.features)
     tables = [table for table in manifest.tables if table.name in features]
-    specs = [_spec(table, features[table.name], manifest.precision) for table in tables]
+    specs = []
+    for table in tables:
+        row_bytes = stored_row_bytes(table.dim, manifest.precision, budgets.on_cpu)
+        specs.append(_spec(table, features[table.name], row_bytes))
     constraints = dict.fromkeys(features, _constraint(choices, budgets.on_cpu))
     hardware = _hardware(budgets)
 
@@ -72,14 +74,14 @@ def place_tables(manifest: Manifest, budgets: Budgets, choices: Choices) -> dict
     return placed
 
 
-def _spec(table: StoredTable, features: int, precision: Precision) -> TableSpec:
+def _spec(table: StoredTable, features: int, row_bytes: int) -> TableSpec:
     """A table of the stored rows, in elements of two bytes."""
     rows = max(table.stored_rows, 1)
     is_pruned = table.stored_rows < table.rows
     return TableSpec(
         name=table.name,
         rows=rows,
-        dim=stored_row_bytes(table.dim, precision) // _ELEMENT_BYTES,
+        dim=math.ceil(row_bytes / _ELEMENT_BYTES),
         weight_bytes=_ELEMENT_BYTES,
         features=features,
         ids_per_bag=ASSUMED_IDS_PER_BAG,
@@ -138,5 +140,5 @@ def _cut(rows: int, shards: int) -> list[Span]:
 def _explain(error: DoesNotFitError, budgets: Budgets) -> str:
     text = " ".join(str(error).splitlines())
     if budgets.on_cpu:
-        text += " On a CPU, HBM is a device's RAM: at most `hbm`, and its equal share of `host`."
+        text += " On a CPU, HBM is a device's RAM: at most --hbm, and its share of --host-memory."
     return text

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sharded_tbe.server.sharding.views import ShardRows
+from sharded_tbe.server.sharding.views import ShardRows, id_type
 from sharded_tbe.serving.files import Snapshot
-
-_INT32_MAX = 2**31 - 1
 
 
 class Request(NamedTuple):
@@ -55,7 +53,7 @@ class Route:
         self._has_all_ids = all(
             span.size == table.rows for span, table in zip(spans, tables, strict=True)
         )
-        self._id_type = np.int32 if self._id_counts.max() <= _INT32_MAX else np.int64
+        self._id_type = id_type(shards)
 
     def select(self, request: Request) -> tuple[Tensor, Tensor]:
         """The indices and offsets of this holder's share, without the ids of other shards."""

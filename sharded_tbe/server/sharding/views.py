@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,6 +39,12 @@ class ShardRows(NamedTuple):
 
     stored: Span
     ids: Span
+
+
+def id_type(shards: Mapping[str, ShardRows]) -> type[np.signedinteger]:
+    """The type of the indices and offsets that these shards are sent: the narrowest that fits."""
+    most_ids = max(rows.ids.size for rows in shards.values())
+    return np.int32 if most_ids <= np.iinfo(np.int32).max else np.int64
 
 
 class Source(NamedTuple):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from sharded_tbe.errors import CapacityError, InvalidValueError
 from sharded_tbe.server.hosting import HostingOptions, table_host
+from sharded_tbe.server.sharding.budgets import Footprint, ShardSize, stored_row_bytes
 from sharded_tbe.server.sharding.views import ShardRows, ShardView, Span, find_ids
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot, list_deltas
@@ -27,6 +28,9 @@ from tests.server.sharding.support import (
 from tests.serving import oracle
 
 SHARDINGS = ["table_wise", "row_wise"]
+GPU_PLACEMENTS = [
+    pytest.param("cuda", name, marks=pytest.mark.gpu) for name in ("hbm", "cached", "uvm")
+]
 
 
 def hosted(count, device="cpu", **options):
@@ -87,7 +91,7 @@ def test_random_exports_answer_as_embedding_bag(tmp_path, data):
 def test_a_table_too_large_for_one_device_is_split_beside_whole_ones(tmp_path, caplog):
     shapes = {"small": (300, 12), "large": (40_000, 12), "other": (300, 4)}
     export = export_tables(tmp_path / "export", oracle.random_weights(shapes), pooling="mean")
-    with caplog.at_level(logging.INFO, "sharded_tbe"), hosted(2, hbm=400_000) as host:
+    with caplog.at_level(logging.INFO, "sharded_tbe"), hosted(2, hbm=500_000) as host:
         assert_same_answers(host.open(export), Lookup(export, "cpu"), export)
     assert "table 'large': row_wise on devices [0, 1], in RAM" in caplog.text
     assert "table_wise on devices" in caplog.text
@@ -182,7 +186,7 @@ def test_no_lookup_mixes_versions(model):
 @pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("budget", ["hbm", "host"])
 def test_an_export_that_does_not_fit_beside_the_open_one_is_refused(tmp_path, count, budget):
-    # The rows take 320,000 bytes.
+    # The rows take 400,000 bytes.
     export = export_tables(tmp_path / "export", oracle.random_weights({"user": (20_000, 12)}))
     size = 500_000 // count if budget == "hbm" else 500_000
     with hosted(count, **{budget: size}) as host:
@@ -194,12 +198,28 @@ def test_an_export_that_does_not_fit_beside_the_open_one_is_refused(tmp_path, co
         assert_same_answers(host.open(export), Lookup(export, "cpu"), export)
 
 
+@pytest.mark.parametrize("precision", ["fp16", "int8", "int4", "int2"])
+@pytest.mark.parametrize(("device", "placement"), [("cpu", "hbm"), *GPU_PLACEMENTS])
+def test_a_footprint_is_the_memory_that_a_lookup_takes(tmp_path, device, placement, precision):
+    shapes = {"a": (20_000, 12), "b": (10_000, 37)}
+    keep = {"a": torch.arange(0, 20_000, 3)}
+    export = export_tables(tmp_path / "e", oracle.random_weights(shapes), precision, keep=keep)
+    on_cpu = device == "cpu"
+    sizes = [
+        ShardSize(t.stored_rows, t.rows, stored_row_bytes(t.dim, precision, on_cpu), placement)
+        for t in Snapshot(export).tables.values()
+    ]
+    memory = Lookup(export, device, placement, cache_fraction=0.1)._store.memory()
+    taken = (memory.host_bytes, 0) if on_cpu else (memory.device_bytes, memory.host_bytes)
+    assert Footprint.of(sizes, 0.1) == pytest.approx(taken, rel=0.05)
+
+
 @pytest.mark.parametrize("count", [1, 2])
 def test_an_export_that_fails_to_load_takes_no_room(tmp_path, count):
     export = export_tables(tmp_path / "export", oracle.random_weights({"user": (20_000, 12)}))
     broken = shutil.copytree(export, tmp_path / "broken")
     damage(max(broken.glob("table-*")))
-    with hosted(count, hbm=400_000 // count) as host:
+    with hosted(count, hbm=500_000 // count) as host:
         with pytest.raises(InvalidValueError, match="truncated or damaged"):
             host.open(broken)
         assert_same_answers(host.open(export), Lookup(export, "cpu"), export)

@@ -14,7 +14,7 @@ from sharded_tbe.server.sharding.planning import Choices, place_tables
 from sharded_tbe.serving.manifest import Manifest, Part, StoredTable, Version
 
 GB = 10**9
-ROW_BYTES = 128  # An int8 row of dim 124.
+ROW_BYTES = 128  # An fp16 row of dim 64.
 FREE = Choices(sharding=None, placement=None, cache_fraction=0.2)
 
 
@@ -22,9 +22,9 @@ def manifest(rows=None, **gigabytes):
     tables = []
     for name, size in gigabytes.items():
         part = Part(first=0, count=int(size * GB) // ROW_BYTES, crc32=0)
-        tables.append(StoredTable(name=name, rows=rows or part.count, dim=124, parts=[part]))
+        tables.append(StoredTable(name=name, rows=rows or part.count, dim=64, parts=[part]))
     features = [(name, name) for name in gigabytes]
-    return Manifest(version=Version.start(), precision="int8", features=features, tables=tables)
+    return Manifest(version=Version.start(), precision="fp16", features=features, tables=tables)
 
 
 def gpus(*places, hbm=None, host=None):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from sharded_tbe.errors import CapacityError, InvalidStateError, InvalidValueError
+from sharded_tbe.errors import CapacityError, InvalidStateError, InvalidValueError, MissingFileError
 from sharded_tbe.server.hosting import HostingOptions
 from sharded_tbe.serving import Lookup, export_tables
 from tests.server.sharding.support import (
@@ -68,7 +68,7 @@ def test_what_one_rank_refuses_leaves_all_serving(launcher, model, tmp_path):
     large = export_tables(tmp_path / "large", oracle.random_weights({"user": (20_000, 12)}))
     for folder in (delta, broken):
         damage(max(folder.glob("table-0000-*")))
-    with launcher.host(2, options(hbm=163_000)) as host:
+    with launcher.host(2, options(hbm=203_000)) as host:
         tables = host.open(model.export)
         with pytest.raises(InvalidValueError, match=r"damaged.*\(on rank 1\)"):
             tables.read_delta(delta)
@@ -122,6 +122,12 @@ def test_a_killed_rank_fails_the_group_until_it_is_started_again(launcher, model
 
     with launcher.host(size, options()) as host:
         assert torch.equal(host.open(model.export).pool(*request), before)
+
+
+def test_every_rank_fails_if_the_first_does(launcher, tmp_path):
+    with pytest.raises(MissingFileError), launcher.host(3, options()) as host:
+        host.open(tmp_path)
+    assert launcher.exit_codes() == [1, 1]
 
 
 def test_a_group_outlasts_idleness_and_sigterm_but_not_a_rank_that_hangs(launcher, model):
