@@ -24,7 +24,7 @@ COPY_PROGRAMS, COPY_WARPS = 8, 32
 LATE_COPY_PROGRAMS = 128
 
 _WIDTH_PER_WARP = 512
-_WORDS_PER_WARP = 128
+_WORDS_PER_WARP, _QUANTIZED_WARPS = 128, 4
 _NARROW = 32  # Rows up to this width do not fill a warp.
 _IDS_PER_BACKWARD_PROGRAM = 24
 _FULL_WAVE = 4096  # About as many small programs as a large GPU runs at once.
@@ -89,5 +89,5 @@ class QuantizedTiles(NamedTuple):
 @cache
 def quantized_tiles(words: int) -> QuantizedTiles:
     """A thread takes 16 bytes of one row."""
-    warps = max(1, words // _WORDS_PER_WARP)
-    return QuantizedTiles(warps, rows=min(warps * _WORDS_PER_WARP // words, 16), unroll=4)
+    rows = max(1, min(_QUANTIZED_WARPS * _WORDS_PER_WARP // words, 32))
+    return QuantizedTiles(warps=rows * words // _WORDS_PER_WARP, rows=rows, unroll=4)

@@ -14,7 +14,7 @@ from sharded_tbe.jobs.data.parallel.workers import Workers
 from sharded_tbe.jobs.data.rows import Chunk, Cursor
 from sharded_tbe.jobs.data.tasks import BatchArrays, BatchShape, BatchTask, Picks, Stretch
 
-_DTYPES = {"float32": torch.float32, "int32": torch.int32, "int64": torch.int64}
+_DTYPES = {np.dtype(name): getattr(torch, name) for name in ("float32", "int32", "int64")}
 
 
 class _TaskBuilder:
@@ -106,7 +106,7 @@ def _run(workers: Workers, pin_for: int | None, builder: _TaskBuilder) -> list[B
 def _to_tensor(array: np.ndarray, pin: bool) -> torch.Tensor:
     if array.flags.owndata and not pin:
         return torch.from_numpy(array)
-    tensor = torch.empty(array.shape, dtype=_DTYPES[array.dtype.name], device="cpu", pin_memory=pin)
+    tensor = torch.empty(array.shape, dtype=_DTYPES[array.dtype], device="cpu", pin_memory=pin)
     # torch's own copy would start a team of threads for each thread that calls it.
     np.copyto(tensor.numpy(), array)
     return tensor

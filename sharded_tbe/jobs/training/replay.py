@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from operator import is_not
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -47,9 +48,10 @@ class Replayed(Generic[T]):
                 self._capture(shapes, inputs)
         if (captured := self._captured.get(shapes)) is None:
             return self._function(*inputs)
-        for kept, given in zip(captured.inputs, inputs, strict=True):
-            if kept is not given and kept is not None and given is not None:
-                kept.copy_(given)
+        pairs = [pair for pair in zip(captured.inputs, inputs, strict=True) if is_not(*pair)]
+        if pairs:
+            # Each call of torch lets another thread take Python's lock, so this makes only one.
+            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
         return captured.graph.replay()
 
     def _capture(self, shapes: Hashable, inputs: tuple[Tensor | None, ...]) -> None:

@@ -34,7 +34,7 @@ _FIELDS = tl.constexpr(len(Feature._fields))
 class FeatureArgs(NamedTuple):
     """All of a lookup's features."""
 
-    lines: Ptr  # Sorted by the width of their tiles.
+    lines: Ptr  # Sorted by the width of their tiles, and within a width in any order.
     mapping: Ptr  # The stored row of each id of the pruned tables, or -1. None if there are none.
     output_width: int
     bits: tl.constexpr  # Of a code.

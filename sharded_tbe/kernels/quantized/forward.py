@@ -143,11 +143,15 @@ class _Sums(NamedTuple):
 
 
 @triton.jit
-def _source(
-    buffers: BufferArgs, features: FeatureArgs, lines: Stretch, WIDTH: tl.constexpr
-) -> _Source:
-    """Features take turns among the programs, so that those with long bags are spread out."""
-    feature = load_feature(features, lines.first + tl.program_id(0) % lines.length)
+def _place(lines: Stretch) -> tuple[Tile, Tile, Tile]:
+    """This program's line, its number among the programs of that line, and how many those are."""
+    programs = tl.num_programs(0) // lines.length
+    return lines.first + tl.program_id(0) // programs, tl.program_id(0) % programs, programs
+
+
+@triton.jit
+def _source(buffers: BufferArgs, features: FeatureArgs, line: Tile, WIDTH: tl.constexpr) -> _Source:
+    feature = load_feature(features, line)
     return _Source(feature, table_info(buffers, feature.table), tl.arange(0, WIDTH)[None, :])
 
 
@@ -249,8 +253,9 @@ def _pool_words(
     UNROLL: tl.constexpr,
 ) -> None:
     """A program sums BLOCK bags of one feature, each in the order of its ids."""
-    source = _source(buffers, features, lines, WIDTH)
-    bag = tl.program_id(0) // lines.length * BLOCK + tl.arange(0, BLOCK)
+    line, program, _ = _place(lines)
+    source = _source(buffers, features, line, WIDTH)
+    bag = program * BLOCK + tl.arange(0, BLOCK)
     live = bag < call.size
     start, length, is_bad = check_bags(call.batch, source.feature.number * call.size + bag, live)
     end, longest = start + length, tl.max(length)
@@ -276,9 +281,9 @@ def _gather_words(
     WIDTH: tl.constexpr,
 ) -> None:
     """The programs of a feature take its blocks of ids in turn, and then check its bags."""
-    source = _source(buffers, features, lines, WIDTH)
-    own = tl.program_id(0) // lines.length * BLOCK
-    stride = tl.num_programs(0) // lines.length * BLOCK
+    line, program, programs = _place(lines)
+    source = _source(buffers, features, line, WIDTH)
+    own, stride = program * BLOCK, programs * BLOCK
     start, stop = span_of(call.batch, source.feature, call.size)
     for first in range(start + own, stop, stride):
         position = first + tl.arange(0, BLOCK)
@@ -301,12 +306,12 @@ def _find_keys(
     lines: Stretch,
     BLOCK: tl.constexpr,
 ) -> None:
-    feature = load_feature(features, lines.first + tl.program_id(0) % lines.length)
+    line, program, programs = _place(lines)
+    feature = load_feature(features, line)
     is_cached = table_info(buffers, feature.table).first_entry >= 0
     first_key = table_field(buffers, feature.table, FIRST_KEY)
-    own = tl.program_id(0) // lines.length * BLOCK
     start, stop = span_of(batch, feature, size)
-    for first in range(start + own, stop, tl.num_programs(0) // lines.length * BLOCK):
+    for first in range(start + program * BLOCK, stop, programs * BLOCK):
         position = first + tl.arange(0, BLOCK)
         wanted = (position < stop) & is_cached
         ids = stored_rows(features, feature, load(batch.indices, position, wanted), wanted)

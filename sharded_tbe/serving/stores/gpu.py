@@ -8,6 +8,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from sharded_tbe.embedding.inputs import MAX_IDS
 from sharded_tbe.kernels.batch import BatchArgs
 from sharded_tbe.kernels.layout import Layout
 from sharded_tbe.kernels.lookup.bounds import Faults
@@ -23,6 +24,10 @@ from sharded_tbe.serving.stores.base import NewRows, Request, RowStore, StoreOpt
 from sharded_tbe.storage.allocation import Storage
 from sharded_tbe.storage.memory import Memory, plan_memory
 from sharded_tbe.tables import Cache, Table
+
+# The order of the features changes only the speed, and requests are much alike.
+REQUESTS_PER_ORDERING = 256
+_NUMBER = Feature._fields.index("number")
 
 
 class GpuStore(RowStore):
@@ -45,6 +50,9 @@ class GpuStore(RowStore):
         for width, members in itertools.groupby(features, _tile_width):
             self._lines_by_width[width] = lines = Stretch(first, len(list(members)))
             first += lines.length
+        self._lines = torch.tensor(features, dtype=torch.int64, device=options.device)
+        self._line_widths = self._lines.new_tensor(list(map(_tile_width, features)))
+        self._requests = 0
         self._features = Bound(self._feature_args(features))
         self._host_reads = self.faults.new_zeros(1)
         faults: Any = None
@@ -57,6 +65,9 @@ class GpuStore(RowStore):
         count, admitter = indices.numel(), self._admitter
         batch = BatchArgs(indices, offsets, None, count, size * self._all_lines.length, 0)
         call = Call(batch, size, sample_weights, out)
+        if self._requests % REQUESTS_PER_ORDERING == 0:
+            self._order_features(offsets[::size].diff())
+        self._requests += 1
         if admitter is not None:
             keys = admitter.room_for(count)
             forward.find_keys(self._buffers, self._features, call, keys, self._all_lines)
@@ -89,6 +100,12 @@ class GpuStore(RowStore):
     def _home(self, table: int) -> Tensor:
         return self._storage.weights(table)
 
+    def _order_features(self, id_counts: Tensor) -> None:
+        """Put the features with the most ids first, so that their long bags do not start last."""
+        counts = id_counts.index_select(0, self._lines[:, _NUMBER]).clamp(0, MAX_IDS)
+        order = (self._line_widths * (MAX_IDS + 1) - counts).argsort()
+        self._lines.copy_(self._lines.index_select(0, order))
+
     def _table_of_words(self, number: int) -> Table:
         table = self.options.tables[number]
         placement = self.options.placements[table.name]
@@ -119,7 +136,7 @@ class GpuStore(RowStore):
         vector = VECTOR_WORDS.value
         is_aligned = all(each.dim % vector == each.words % vector == 0 for each in features)
         return FeatureArgs(
-            lines=torch.tensor(features, dtype=torch.int64, device=self.options.device),
+            lines=self._lines,
             mapping=self.mapping if len(self.mapping) else None,
             output_width=max(each.column + each.dim for each in features),
             bits=tl.constexpr(self._bits),

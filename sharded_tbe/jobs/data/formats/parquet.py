@@ -89,6 +89,7 @@ class ParquetFile:
 
     def _chunks(self, groups: list[_RowGroup], rows: range) -> Chunks:
         names = list(self._names.values())
+        wide_schema = None
         with self._open() as file:
             for group in groups:
                 size = min(base.BLOCK_ROWS, BLOCK_BYTES * group.rows // max(group.nbytes, 1) + 1)
@@ -98,7 +99,8 @@ class ParquetFile:
                         return
                     if span := overlap(rows, first, len(batch)):
                         batch = batch.select(names).rename_columns(list(self._names))
-                        batch = _with_wide_codes(batch)
+                        wide_schema = wide_schema or _with_wide_codes(batch.schema)
+                        batch = batch if batch.schema == wide_schema else batch.cast(wide_schema)
                         row_bytes = batch.get_total_buffer_size() // len(batch)
                         yield Chunk(span, partial(_select, batch, first), self.loader, row_bytes)
                     first += len(batch)
@@ -125,7 +127,7 @@ def _select(batch: pa.RecordBatch, first: int, which: np.ndarray) -> DecodedRows
     return DecodedRows(rows, first + which)
 
 
-def _with_wide_codes(batch: pa.RecordBatch) -> pa.RecordBatch:
+def _with_wide_codes(schema: pa.Schema) -> pa.Schema:
     """Categories with 32-bit codes, so that those of several row groups can be joined."""
 
     def widened(kind: pa.DataType) -> pa.DataType:
@@ -136,8 +138,7 @@ def _with_wide_codes(batch: pa.RecordBatch) -> pa.RecordBatch:
             return kind if items == kind.value_type else pa.large_list(items)
         return kind
 
-    schema = pa.schema([field.with_type(widened(field.type)) for field in batch.schema])
-    return batch if schema == batch.schema else batch.cast(schema)
+    return pa.schema([field.with_type(widened(field.type)) for field in schema])
 
 
 def _repetitive_columns(metadata: pq.FileMetaData) -> list[str]:
