@@ -17,7 +17,14 @@ from sharded_tbe.server.following import Follower
 from sharded_tbe.server.limits import Occupancy, Ticket
 from sharded_tbe.server.metrics import Metrics
 from sharded_tbe.server.models import MODEL_NAMES
-from sharded_tbe.server.protocol import JSON_LENGTH, decode_request, encode_reply, parse_json
+from sharded_tbe.server.protocol import (
+    JSON_GROWTH,
+    JSON_LENGTH,
+    decode_request,
+    encode_reply,
+    find_json_end,
+    parse_json,
+)
 from sharded_tbe.server.refusals import RequestError, SlowClientError
 from sharded_tbe.server.state import ServerState
 from sharded_tbe.server.worker import Worker
@@ -88,7 +95,9 @@ class Inference:
         return b"".join(chunks)
 
     def _check(self, request: web.Request, body: bytes, ticket: Ticket) -> Query:
-        decoded = decode_request(body, request.headers.get(JSON_LENGTH))
+        json_end = find_json_end(body, request.headers.get(JSON_LENGTH))
+        ticket.reserve(json_end * (JSON_GROWTH - 1))
+        decoded = decode_request(body, json_end)
         name, version = _model_and_version(request)
         binding = self._state.serving().model(name, version).bind(decoded.forms)
         rows = binding.count_rows(decoded, self._limits)

@@ -18,7 +18,12 @@ class Route(NamedTuple):
     """A way to a version: an export, and then some deltas in order."""
 
     export: Snapshot
-    deltas: list[Path]
+    chain: list[Path]  # All the deltas that follow the export. Its routes share this list.
+    length: int
+
+    @property
+    def deltas(self) -> list[Path]:
+        return self.chain[: self.length]
 
 
 class Catalog:
@@ -43,17 +48,16 @@ class Catalog:
 
     def routes(self) -> dict[str, Route]:
         """Each version that the files lead to, by name, from the newest export that does."""
-        routes = {}
+        routes: dict[str, Route] = {}
         for folder in self._export_folders():
             try:
                 export = Snapshot.of_export(folder)
             except UserError:  # A damaged export must not stop an operator from leaving it.
                 continue
             version = export.manifest.version
-            routes[files.delta_name(version)] = Route(export, [])
-            deltas = self.chain(version)
-            for count, delta in enumerate(deltas, 1):
-                routes[delta.name] = Route(export, deltas[:count])
+            chain = self.chain(version)
+            names = [files.delta_name(version), *(delta.name for delta in chain)]
+            routes |= {name: Route(export, chain, length) for length, name in enumerate(names)}
         return routes
 
     def chain(self, version: Version) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -144,8 +145,13 @@ def serve(
     )
     _log_to_stderr()
     with seldom_collecting(), table_host(hosting) as tables:
-        if tables is not None:
-            asyncio.run(_run(Server(options, tables)))
+        if tables is None:
+            return
+        server = Server(options, tables)
+        asyncio.run(_run(server))
+    if server.has_threads:
+        # Python would end them inside torch's code, which aborts. They write nothing.
+        os._exit(0)
 
 
 async def _run(server: "Server") -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from sharded_tbe.errors import CapacityError, InvalidValueError, UserError
+from sharded_tbe.errors import CapacityError, UserError
 from sharded_tbe.server.catalog import Catalog, Route
 from sharded_tbe.server.deployment import Deployment
 from sharded_tbe.server.metrics import Metrics, UpdateKind
@@ -78,8 +78,8 @@ class Follower:
             if current is not None and name in names_ahead:
                 self._apply_all(current, ahead[: names_ahead.index(name) + 1])
             elif current is None or name != current.served.name:
-                export, deltas = self._find_route(name)
-                self._replace(export, lambda loaded: self._apply_all(loaded, deltas))
+                route = self._find_route(name)
+                self._replace(route.export, lambda loaded: self._apply_all(loaded, route.deltas))
         except NotFoundError:
             raise
         except (UserError, OSError) as error:
@@ -134,8 +134,7 @@ class Follower:
             with contextlib.ExitStack() as on_failure:
                 tables = self._state.host.open(export.path)
                 on_failure.callback(self._on_model_thread, tables.close)
-                if Snapshot(export.path).manifest != export.manifest:
-                    raise InvalidValueError(f"{export.path} was replaced while it was read")
+                export.check_not_replaced()
                 loaded = Deployment(export, tables, allow_import=self._allow_import)
                 advance(loaded)
                 self._on_model_thread(loaded.probe)
@@ -211,7 +210,7 @@ class Follower:
                 self._problems[kind] = str(error)
                 self._metrics.record_failed_update(kind)
                 is_bug = not isinstance(error, UserError | OSError)
-                self._log.error("cannot take the next %s: %s", kind, error, exc_info=is_bug)
+                self._log.error("cannot follow the %ss: %s", kind, error, exc_info=is_bug)
 
     def _clear(self, kind: UpdateKind) -> None:
         self._problems.pop(kind, None)

@@ -78,8 +78,8 @@ class Ticket:
         limit = self._occupancy.limits.queue_bytes
         if self.bytes + size > limit:
             raise TooLargeError(
-                f"the request and its reply take {format_bytes(self.bytes + size)}, and the limit "
-                f"is {format_bytes(limit)} (--max-queue-bytes). Send fewer rows"
+                f"the request and its reply need {format_bytes(self.bytes + size)}, and the limit "
+                f"is {format_bytes(limit)} (--max-queue-bytes). Send fewer rows, or binary tensors"
             )
         if self._occupancy.bytes + size > limit:
             raise BusyError(f"the queue is full, at {format_bytes(limit)} (--max-queue-bytes)")

@@ -28,7 +28,7 @@ UpdateKind = Literal["export", "delta"]
 PREFIX = "sharded_tbe_"
 _SECONDS = [step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)]
 _POWERS_OF_TWO = [2**power for power in range(17)]
-_STATS_SECONDS = 1.0  # If the model thread is busy for longer, a scrape has the last counters.
+_STATS_SECONDS = 0.25  # If the model thread is busy for longer, a scrape has the last counters.
 
 
 class Metrics(Collector):

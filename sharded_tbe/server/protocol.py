@@ -25,6 +25,7 @@ NUMBER_TYPES: dict[str, np.dtype] = {
     **{f"FP{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
 }
 LENGTH_BYTES = 4  # In binary, each string follows its length.
+JSON_GROWTH = 8  # As Python's objects, JSON takes about this many times its own size.
 MAX_TENSORS = 16_384
 # What a value of an output takes at most, as float32 and as text.
 _BINARY_VALUE_BYTES, _JSON_VALUE_BYTES = 4, 24
@@ -123,9 +124,9 @@ def parse_json(text: bytes) -> Any:
         raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
-def decode_request(body: bytes, json_length: str | None) -> Request:
-    """`json_length` is the value of the header `JSON_LENGTH`."""
-    position = _json_end(body, json_length)
+def decode_request(body: bytes, json_end: int) -> Request:
+    """`json_end` is what `find_json_end` has returned."""
+    position = json_end
     document = _validated(parse_json(body[:position]))
     view = memoryview(body)
     inputs: dict[str, Input] = {}
@@ -184,7 +185,8 @@ def encode_reply(request: Request, reply: Reply) -> tuple[bytes, dict[str, str]]
     return b"".join([text, *binary]), headers
 
 
-def _json_end(body: bytes, json_length: str | None) -> int:
+def find_json_end(body: bytes, json_length: str | None) -> int:
+    """Where the binary tensors start. `json_length` is the value of the header `JSON_LENGTH`."""
     if json_length is None:
         return len(body)
     if not json_length.isdecimal() or len(json_length) > 10 or int(json_length) > len(body):

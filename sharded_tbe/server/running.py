@@ -124,6 +124,11 @@ class Server:
         self._follower_thread.stop(_CLOSE_SECONDS)
         self._state.model_thread.stop(_CLOSE_SECONDS)
 
+    @property
+    def has_threads(self) -> bool:
+        """Whether a thread has outlived `close`, as in the middle of loading an export."""
+        return self._follower_thread.is_alive or self._state.model_thread.is_alive
+
     async def _follow(self) -> None:
         while True:
             await asyncio.sleep(self._options.poll_seconds)

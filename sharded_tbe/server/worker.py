@@ -27,6 +27,10 @@ class Worker:
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self.submit(function, *arguments))
 
+    @property
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def stop(self, seconds: float) -> None:
         """End the thread after the calls that it has, and wait at most this long for that."""
         self._calls.put(None)

@@ -44,7 +44,7 @@ class Load:
 
     clients: int = 64
     rows: int = 100  # In a request.
-    seconds: float = 1.2  # Of one turn.
+    seconds: float = 1.0  # Of one turn.
     rounds: int = 3
     max_table_rows: int = 500_000
     dim: int = 64
