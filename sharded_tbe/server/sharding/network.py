@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ FOREVER = 10 * 365 * 24 * 3600.0
 FRAME_BYTES = 4096
 
 _MEETING_POLL_SECONDS = 0.05
+_BLAME_SECONDS = 1.0
 _UNUSED_TAG = max(Lane) + 1
 
 
@@ -34,6 +36,7 @@ class Network:
         self.rank = launch.rank
         self.peers = range(1, launch.size) if launch.rank == 0 else range(1)
         self.failure: str | None = None
+        self._has_failed = threading.Event()
 
     def send(
         self, peer: int, lane: Lane, message: Message, expected_bytes: int = 0
@@ -73,6 +76,7 @@ class Network:
     def hang_up(self, reason: str) -> None:
         """Close every connection. Only the first reason is kept, since the rest follow from it."""
         self.failure = self.failure or reason
+        self._has_failed.set()
         # Gloo closes all of a group's connections when a wait times out, and in no other way.
         for peer in self.peers:
             with contextlib.suppress(RuntimeError):
@@ -82,23 +86,24 @@ class Network:
 
     def _wait(self, work: dist.Work | None, peer: int, timeout: float) -> None:
         assert work is not None
-        with self._talking_to(peer):
-            try:
-                work.wait(timedelta(seconds=timeout))
-            except RuntimeError as error:
-                if "Timed out" in str(error):
-                    # The timeout woke the other lanes, which may have blamed a healthy rank.
-                    self.failure = f"rank {peer} has not answered for {timeout:g} s"
-                raise
+        with self._talking_to(peer, timeout):
+            work.wait(timedelta(seconds=timeout))
 
     @contextlib.contextmanager
-    def _talking_to(self, peer: int) -> Iterator[None]:
+    def _talking_to(self, peer: int, timeout: float = FOREVER) -> Iterator[None]:
+        """Turn an error of Gloo's, whose kinds differ only in their text, into the failure."""
         if self.failure:
             raise InvalidStateError(self.failure)
         try:
             yield
         except RuntimeError as error:
-            self.hang_up(f"rank {peer} is gone: {_cause(error)}")
+            reason = f"rank {peer} is gone: {_cause(error)}"
+            if "Timed out waiting" in str(error):
+                reason = f"rank {peer} has not answered for {timeout:g} s"
+            elif "Application timeout" in str(error):
+                # Another lane's wait has timed out, and that lane knows which rank is to blame.
+                self._has_failed.wait(_BLAME_SECONDS)
+            self.hang_up(reason)
             raise InvalidStateError(self.failure) from error
 
 

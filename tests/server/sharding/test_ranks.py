@@ -145,8 +145,8 @@ def test_a_group_outlasts_idleness_and_sigterm_but_not_a_rank_that_hangs(launche
         assert_same_answers(tables, lookup, model.export)
 
         os.kill(launcher.ranks[2].pid, signal.SIGSTOP)
-        with pytest.raises(InvalidStateError, match="rank 2"):
+        with pytest.raises(InvalidStateError, match=silent):
             tables.pool(*random_request(model.export, 50))
-        wait_until(lambda: host.failure() == silent)
+        assert host.failure() == silent
         launcher.ranks[1].join(60)
     assert launcher.ranks[1].exitcode == 1
