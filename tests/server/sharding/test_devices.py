@@ -98,10 +98,10 @@ def test_a_table_too_large_for_one_device_is_split_beside_whole_ones(tmp_path, c
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_an_export_of_format_1_follows_its_deltas(sharding):
-    fixtures = Path(__file__).parents[2] / "release/fixtures"
-    export = min(fixtures.glob("*/**/export/manifest.json")).parent
-    assert Snapshot(export).manifest.format == 1
+@pytest.mark.parametrize("file_format", [1, 2])
+def test_a_released_export_follows_its_deltas(sharding, file_format):
+    manifests = sorted(Path(__file__).parents[2].glob("release/fixtures/**/export/manifest.json"))
+    export = next(m.parent for m in manifests if Snapshot(m.parent).manifest.format == file_format)
     lookup = Lookup(export, "cpu")
     with hosted(2, sharding=sharding) as host:
         tables = host.open(export)
