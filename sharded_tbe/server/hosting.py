@@ -105,12 +105,9 @@ def table_host(options: HostingOptions) -> Iterator[TableHost | None]:
 
 
 def _device(name: str | None) -> torch.device:
-    try:
-        device = resolve_device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type == "meta":
-        raise InvalidValueError(f"a device must be cpu, cuda or cuda:N, not {name!r}")
+    device = resolve_device(name)
+    if device.type == "meta":
+        raise InvalidValueError(f"device must be cpu, cuda or cuda:N, not {name!r}")
     return device
 
 

@@ -73,7 +73,6 @@ class ShardedTables(ServedTables):
     def read_delta(self, path: Path) -> Callable[[], None]:
         delta = Snapshot(path)
         self._check_follows(delta)
-        delta.check_matches(self._export.manifest)
         dense, source = delta.dense(), Source.of(delta)
         self._group.tell(self._holders, messages.ReadDelta(export=self._number, source=source))
 

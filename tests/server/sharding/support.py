@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from sharded_tbe.server.hosting import table_host
+from sharded_tbe.server.sharding.holder import Holder
+from sharded_tbe.server.sharding.messages import Pool
 from sharded_tbe.serving import Lookup, export_delta, export_tables
 from sharded_tbe.serving.files import Snapshot
 from tests.serving import oracle
@@ -127,10 +129,22 @@ def wait_until(condition, seconds=60):
     return result
 
 
-def _follow(environment, options):
+def follow(environment, options):
     os.environ.update(environment)
     with table_host(options) as host:
         assert host is None
+
+
+def follow_with_stuck_lookups(environment, options):
+    answer = Holder.answer
+
+    def stuck(holder, message):
+        if isinstance(message.body, Pool):
+            time.sleep(60)
+        return answer(holder, message)
+
+    with mock.patch.object(Holder, "answer", stuck):
+        follow(environment, options)
 
 
 class Launcher:
@@ -140,17 +154,23 @@ class Launcher:
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload([__name__])
-        self.ranks = {}
+        self.target, self.ranks = follow, {}
 
     @contextlib.contextmanager
     def host(self, size, options):
+        with self.starting(size, options), table_host(options) as host:
+            yield host
+
+    @contextlib.contextmanager
+    def starting(self, size, options):
+        """Start the other ranks, and give this process the environment of rank 0."""
         self.kill()
         for rank in range(1, size):
             arguments = self._environment(rank, size), options
-            self.ranks[rank] = self._context.Process(target=_follow, args=arguments)
+            self.ranks[rank] = self._context.Process(target=self.target, args=arguments)
             self.ranks[rank].start()
-        with mock.patch.dict(os.environ, self._environment(0, size)), table_host(options) as host:
-            yield host
+        with mock.patch.dict(os.environ, self._environment(0, size)):
+            yield
 
     def exit_codes(self):
         for process in self.ranks.values():

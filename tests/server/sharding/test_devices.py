@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sharded_tbe.errors import CapacityError, InvalidValueError
 from sharded_tbe.server.hosting import HostingOptions, table_host
 from sharded_tbe.server.sharding.budgets import Footprint, ShardSize, stored_row_bytes
-from sharded_tbe.server.sharding.views import ShardRows, ShardView, Span, find_ids
+from sharded_tbe.server.sharding.views import ShardRows, ShardView, Source, Span, find_ids
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot, list_deltas
 from tests.server.sharding.support import (
@@ -100,7 +100,7 @@ def test_a_table_too_large_for_one_device_is_split_beside_whole_ones(tmp_path, c
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize("file_format", [1, 2])
 def test_a_released_export_follows_its_deltas(sharding, file_format):
-    manifests = sorted(Path(__file__).parents[2].glob("release/fixtures/**/export/manifest.json"))
+    manifests = sorted(Path(__file__).parents[2].glob("release/**/export/manifest.json"))
     export = next(m.parent for m in manifests if Snapshot(m.parent).manifest.format == file_format)
     lookup = Lookup(export, "cpu")
     with hosted(2, sharding=sharding) as host:
@@ -129,6 +129,14 @@ def test_a_shard_reads_only_the_files_that_hold_its_rows(model, name, table_numb
     assert view.ids(name).tolist() == (all_ids[stored.start : stored.stop] - ids.start).tolist()
     assert view.tables[name].stored_rows == stored.size
     assert view.dense() == {}
+
+
+def test_a_shard_refuses_another_export_than_the_planned_one(model):
+    planned = Source.of(Snapshot(model.export))
+    assert planned.open().path == model.export
+    Model(model.folder, seed=1)
+    with pytest.raises(InvalidValueError, match="not the same for every shard"):
+        planned.open()
 
 
 @pytest.mark.parametrize("file", ["table-0000-*", "dense*"])
@@ -228,7 +236,7 @@ def test_an_export_that_fails_to_load_takes_no_room(tmp_path, count):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"devices": ("gpu",)}, "a device must be cpu, cuda or cuda:N, not 'gpu'"),
+        ({"devices": ("gpu",)}, "device must be cpu, cuda or cuda:N, not 'gpu'"),
         ({"devices": ("cpu", "meta")}, "not 'meta'"),
         ({"devices": ("cuda:99",)}, "torch finds"),
         ({"sharding": "column_wise"}, "sharding"),

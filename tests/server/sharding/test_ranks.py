@@ -17,9 +17,12 @@ from tests.server.sharding.support import (
     assert_follows_deltas,
     assert_same_answers,
     damage,
+    follow_with_stuck_lookups,
     random_request,
     wait_until,
 )
+from tests.server.support import serving
+from tests.server.toy import some_rows
 from tests.serving import oracle
 
 pytestmark = pytest.mark.slow
@@ -60,6 +63,22 @@ def test_ranks_answer_as_one_lookup(launcher, model, device, size, sharding):
     with launcher.host(size, options(device, sharding=sharding)) as host:
         assert_follows_deltas(host, model, device)
     assert launcher.exit_codes() == [0] * (size - 1)
+
+
+@pytest.mark.parametrize("sharding", ["table_wise", "row_wise"])
+def test_predictions_over_http_follow_a_delta(launcher, toy, tmp_path, device, sharding):
+    rows = some_rows(seed=0, count=40)
+    with (
+        launcher.starting(4, options(device)),
+        serving(toy.newest, options(device, sharding=sharding)) as server,
+    ):
+        for _ in range(2):
+            wait_until(lambda: server.version() == toy.version)
+            predictions = server.infer("predict", rows).outputs["prediction"]
+            assert predictions == pytest.approx(
+                toy.predict(rows), abs=1e-3 if device == "cuda" else 1e-5
+            )
+            toy.train(tmp_path / "deltas")
 
 
 def test_what_one_rank_refuses_leaves_all_serving(launcher, model, tmp_path):
@@ -150,3 +169,14 @@ def test_a_group_outlasts_idleness_and_sigterm_but_not_a_rank_that_hangs(launche
         assert host.failure() == silent
         launcher.ranks[1].join(60)
     assert launcher.ranks[1].exitcode == 1
+
+
+def test_a_lookup_that_never_ends_fails_the_group_despite_heartbeats(launcher, model):
+    launcher.target = follow_with_stuck_lookups
+    silent = "rank 1 has not answered for 4.5 s"
+    with (
+        pytest.raises(InvalidStateError, match=silent),
+        launcher.host(2, options(rank_timeout=1.5)) as host,
+    ):
+        host.open(model.export).pool(*random_request(model.export, 50))
+    assert launcher.exit_codes() == [1]
