@@ -23,6 +23,8 @@ COPY_PROGRAMS, COPY_WARPS = 8, 32
 # Late copies are rare and hold the model up, so many programs look for them.
 LATE_COPY_PROGRAMS = 128
 
+MANY_BAGS = 2**15  # About as many as a large GPU pools at once.
+
 _WIDTH_PER_WARP = 512
 _WORDS_PER_WARP, _QUANTIZED_WARPS = 128, 4
 _NARROW = 32  # Rows up to this width do not fill a warp.
@@ -83,11 +85,19 @@ class QuantizedTiles(NamedTuple):
 
     warps: int
     rows: int
-    unroll: int  # Ids of each bag whose rows are in flight.
 
 
 @cache
 def quantized_tiles(words: int) -> QuantizedTiles:
     """A thread takes 16 bytes of one row."""
     rows = max(1, min(_QUANTIZED_WARPS * _WORDS_PER_WARP // words, 32))
-    return QuantizedTiles(warps=rows * words // _WORDS_PER_WARP, rows=rows, unroll=4)
+    return QuantizedTiles(warps=rows * words // _WORDS_PER_WARP, rows=rows)
+
+
+def quantized_unroll(bags: int) -> int:
+    """The ids of each bag whose rows are in flight, for a request of this many bags.
+
+    A small request takes as long as its longest bag. A large one gains more from the programs that
+    fit beside each other when each needs fewer registers.
+    """
+    return 2 if bags >= MANY_BAGS else 8

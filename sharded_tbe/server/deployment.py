@@ -78,7 +78,6 @@ class Deployment:
         """Read and check a delta on any thread. The model thread must call the result."""
         apply_to_tables = self.tables.read_delta(path)
         delta = Snapshot(path)
-        delta.check_matches(self.export.manifest)
         served = Served.of(delta)
         if self._scorer is not None:  # Once the rows have changed, it would be too late to refuse.
             self._scorer.check(self.tables.dense_state | delta.dense())

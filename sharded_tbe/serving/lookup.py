@@ -102,6 +102,7 @@ class Lookup(nn.Module):
         self._format = InputFormat(len(tables), self.features, options.pooled)
         self._width = sum(self.feature_dims) if options.pooled else self.feature_dims[0]
         self._served, self._precision = manifest.version, manifest.precision
+        self._manifest = manifest
         self._is_fatal, self._output_dtype = bounds_check == "fatal", output_dtype
         with on_device(self.device):
             self._store = _load(export, options)
@@ -206,6 +207,7 @@ class Lookup(nn.Module):
         """Read and check a whole delta. This changes nothing, and holds up no lookup."""
         delta = self._open(Snapshot(path))
         delta.check_follows(self._served, self._precision, self._tables)
+        delta.check_matches(self._manifest)
         dense = delta.dense()
         parts = [
             self._store.convert(number, ids, packed)

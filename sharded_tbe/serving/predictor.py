@@ -44,7 +44,6 @@ class Predictor:
         allow_import: bool = False,
     ) -> None:
         export = Snapshot.of_export(path)
-        self._manifest = export.manifest
         self._tables, self._scorer = load_for_scoring(
             export, device, placement, cache_fraction=cache_fraction, allow_import=allow_import
         )
@@ -81,7 +80,6 @@ class Predictor:
         with self._updating:
             delta = Snapshot(path)
             apply_rows = self._tables.read_delta(delta.path)
-            delta.check_matches(self._manifest)
             dense_state = self._tables.dense_state | delta.dense()
             self._scorer.check(dense_state)
             with self._scoring:

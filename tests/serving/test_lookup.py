@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sharded_tbe.serving import Lookup, LookupStats, export_tables
@@ -24,6 +24,7 @@ def export(tmp_path):
 
 
 @pytest.mark.parametrize("precision", BITS)
+@settings(max_examples=3 if torch.cuda.is_available() else 30)  # On a GPU each compiles kernels.
 @given(data=st.data())
 def test_pooled_lookups_match_torch(where, precision, data):
     shape = st.tuples(st.integers(1, 200), st.sampled_from([1, 2, 3, 8, 10, 130]))

@@ -23,8 +23,8 @@ from sharded_tbe.sizing import Policy
 # A run reports this many times. The first few, in which kernels compile and caches fill, are not
 # part of its rate.
 REPORTS, WARM_UP_REPORTS = 8, 2
-# The engines round differently, and training amplifies that a little.
-LOSS_TOLERANCE = 0.005
+# The engines round differently. Training amplifies that, most of all while the loss falls steeply.
+LOSS_TOLERANCE, WARM_UP_LOSS_TOLERANCE = 0.002, 0.02
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ class JobResult:
     def losses_agree(self) -> bool | None:
         if self.fbgemm is None:
             return None
+        limits = [WARM_UP_LOSS_TOLERANCE] * WARM_UP_REPORTS + [LOSS_TOLERANCE] * REPORTS
         pairs = zip(self.ours.losses, self.fbgemm.losses, strict=True)
-        return all(math.isclose(ours, theirs, rel_tol=LOSS_TOLERANCE) for ours, theirs in pairs)
+        return all(math.isclose(*pair, rel_tol=limits[i]) for i, pair in enumerate(pairs))
 
 
 class Timer:

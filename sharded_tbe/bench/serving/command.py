@@ -3,13 +3,14 @@
 import json as jsonlib
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from sharded_tbe._util.devices import resolve_device
 from sharded_tbe._util.extras import require_torchrec
 from sharded_tbe.bench.harness.workloads import workload
+from sharded_tbe.bench.serving.load import Load, measure_load, show_load
 from sharded_tbe.bench.serving.lookups import measure_lookups, show_lookups
 from sharded_tbe.bench.tables.results import describe_machine
 from sharded_tbe.errors import InvalidValueError
@@ -28,9 +29,12 @@ def main(
         Literal["cuda", "cpu"] | None, typer.Option(help="The GPU, if there is one.")
     ] = None,
     rounds: Annotated[int, typer.Option(help="Turns that each side takes.", min=1)] = 5,
+    only: Annotated[
+        Literal["lookups", "server"] | None, typer.Option(help="Leave the other part out.")
+    ] = None,
     json: Annotated[Path | None, typer.Option(help="Write the results here as JSON.")] = None,
 ) -> None:
-    """Time quantized lookups in the `dcn` tables, in each placement."""
+    """Time lookups in the `dcn` tables, which the options shape, and then the server under load."""
     require_torchrec("Timing lookups")
     where = resolve_device(device)
     cuda = where.type == "cuda"
@@ -40,11 +44,16 @@ def main(
     load = workload("dcn-cached").adjusted(max_rows=max_rows, dim=dim, batch_size=batch_size)
     load.validate()
 
-    with tempfile.TemporaryDirectory() as folder:
-        results = measure_lookups(load, precision, where, rounds, Path(folder))
     settings = {"precision": precision, "batch_size": batch_size, "dim": dim, "max_rows": max_rows}
-    show_lookups(results, ", ".join(f"{key} {value}" for key, value in settings.items()), cuda)
+    report: dict[str, Any] = {"machine": describe_machine(where), **settings}
+    if only != "server":
+        with tempfile.TemporaryDirectory() as folder:
+            report["results"] = measure_lookups(load, precision, where, rounds, Path(folder))
+        title = ", ".join(f"{key} {value}" for key, value in settings.items())
+        show_lookups(report["results"], title, cuda)
+    if only != "lookups":
+        report["server"] = measure_load(where, Load(rounds=rounds))
+        show_load(report["server"])
     if json:
-        report = {"machine": describe_machine(where), **settings, "results": results}
         json.parent.mkdir(parents=True, exist_ok=True)
         json.write_text(jsonlib.dumps({"format_version": 1, **report}, indent=1) + "\n")

@@ -51,7 +51,8 @@ class Replayed(Generic[T]):
         pairs = [pair for pair in zip(captured.inputs, inputs, strict=True) if is_not(*pair)]
         if pairs:
             # Each call of torch lets another thread take Python's lock, so this makes only one.
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            kept, given = zip(*pairs, strict=True)
+            torch._foreach_copy_(kept, given)
         return captured.graph.replay()
 
     def _capture(self, shapes: Hashable, inputs: tuple[Tensor | None, ...]) -> None:

@@ -30,7 +30,7 @@ from sharded_tbe.kernels.quantized.words import (
     scale_and_bias,
 )
 from sharded_tbe.kernels.rows import TableInfo, locate, table_field, table_info
-from sharded_tbe.kernels.tiles import IDS_BLOCK, quantized_tiles
+from sharded_tbe.kernels.tiles import IDS_BLOCK, quantized_tiles, quantized_unroll
 
 
 class Stretch(NamedTuple):
@@ -72,7 +72,7 @@ def pool(
         checked=buffers.checked,
         BLOCK=tile.rows,
         WIDTH=width,
-        UNROLL=tile.unroll,
+        UNROLL=quantized_unroll(call.batch.bag_count),
     )
 
 
@@ -81,17 +81,16 @@ def gather(
 ) -> None:
     """Copy out the row of each id, as `pool` would for bags of one."""
     tile = quantized_tiles(width)
-    block = tile.rows * tile.unroll
     _gather_words(
-        _span_programs(call.batch, block, lines),
+        _span_programs(call.batch, tile.rows, lines),
         buffers.args,
         features,
         counters,
         call,
         lines,
-        warps=tile.warps * min(tile.unroll, 32 // tile.warps),
+        warps=tile.warps,
         checked=buffers.checked,
-        BLOCK=block,
+        BLOCK=tile.rows,
         WIDTH=width,
     )
 

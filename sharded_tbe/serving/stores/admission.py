@@ -27,6 +27,8 @@ class Admitter:
         self._waiting = torch.empty(MOST_WAITING_IDS, dtype=key_dtype, device=storage.device)
         self._waiting_ids = self._waiting_requests = 0
         self._requests = self._ids = 0
+        # An admission of no row compiles the kernels, for which a request would otherwise wait.
+        self._admit(self._waiting[:1].fill_(storage.layout.no_key))
 
     def room_for(self, count: int) -> Tensor:
         """Where to write the keys of the next request."""

@@ -18,6 +18,7 @@ from sharded_tbe.kernels.quantized.features import Feature, FeatureArgs
 from sharded_tbe.kernels.quantized.forward import Call, Counters, Stretch
 from sharded_tbe.kernels.quantized.words import VECTOR_WORDS, code_words, row_words, to_words
 from sharded_tbe.kernels.rows import Located
+from sharded_tbe.kernels.tiles import MANY_BAGS
 from sharded_tbe.serving.quantize import BITS, unpack
 from sharded_tbe.serving.stores.admission import Admitter
 from sharded_tbe.serving.stores.base import NewRows, Request, RowStore, StoreOptions
@@ -65,6 +66,8 @@ class GpuStore(RowStore):
         count, admitter = indices.numel(), self._admitter
         batch = BatchArgs(indices, offsets, None, count, size * self._all_lines.length, 0)
         call = Call(batch, size, sample_weights, out)
+        if not self._requests:
+            self._compile_for_all_sizes(call)
         if self._requests % REQUESTS_PER_ORDERING == 0:
             self._order_features(offsets[::size].diff())
         self._requests += 1
@@ -99,6 +102,13 @@ class GpuStore(RowStore):
 
     def _home(self, table: int) -> Tensor:
         return self._storage.weights(table)
+
+    def _compile_for_all_sizes(self, call: Call) -> None:
+        """Launch without programs, so that no later request of these types waits for a compiler."""
+        for bags in (1, MANY_BAGS):
+            empty = call._replace(batch=call.batch._replace(id_count=0, bag_count=bags), size=0)
+            for width, lines in self._lines_by_width.items():
+                self._launch(self._buffers, self._features, self._counters, empty, width, lines)
 
     def _order_features(self, id_counts: Tensor) -> None:
         """Put the features with the most ids first, so that their long bags do not start last."""
