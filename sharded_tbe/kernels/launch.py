@@ -20,6 +20,7 @@ import triton
 import triton.language as tl
 
 from sharded_tbe._util import compat
+from sharded_tbe._util.collector import collector_paused
 from sharded_tbe.kernels.lowering import Bound, Lowering, lowering_for
 
 # These annotate kernels' parameters and the fields of their structures. An `int` is 32 bits wide,
@@ -131,8 +132,11 @@ class Launcher:
                 if (raw := variant.lower(args)) is not None:
                     break
             else:
-                compiled = self.compile(args, warps, constants)
-                variant = _Variant(lowering_for(args), compat.load_kernel(compiled))
+                # This may run inside a user's capture, which the collection of an old CUDA graph
+                # would break. Compiling makes enough garbage to set off a full collection.
+                with collector_paused():
+                    compiled = self.compile(args, warps, constants)
+                    variant = _Variant(lowering_for(args), compat.load_kernel(compiled))
                 self.variants.setdefault((device, warps, values), []).append(variant)
                 raw = variant.lower(args)
                 assert raw is not None

@@ -67,21 +67,23 @@ class Snapshot:
 
     def parts(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The ids and the packed rows of each part of a table."""
-        table, table_number = self.tables[name], list(self.tables).index(name)
-        width = row_bytes(table.dim, self.manifest.precision)
-        lowest_allowed = 0
-        for number, part in enumerate(table.parts):
-            file = _part_name(table_number, number)
-            tensors = self._load(file, part.crc32)
-            rows = tensors["rows"]
-            ids = tensors.get("ids", part.first + torch.arange(len(rows)))
-            first, last = int(ids[0]), int(ids[-1])
-            if rows.shape != (part.count, width) or first < lowest_allowed or last >= table.rows:
-                raise InvalidValueError(
-                    f"{self.path / file} does not hold what {MANIFEST} says of table {name!r}"
-                )
-            lowest_allowed = last + 1
-            yield ids, rows
+        return (self.part(name, number) for number in range(len(self.tables[name].parts)))
+
+    def part(self, name: str, number: int) -> tuple[Tensor, Tensor]:
+        """Those of one part, which must lie where the manifest says."""
+        table = self.tables[name]
+        part, possible = table.parts[number], table.possible_ids(number)
+        file = _part_name(list(self.tables).index(name), number)
+        tensors = self._load(file, part.crc32)
+        rows = tensors["rows"]
+        ids = tensors["ids"] if "ids" in tensors else part.first + torch.arange(len(rows))
+        shape = part.count, row_bytes(table.dim, self.manifest.precision)
+        is_placed = ids[0] == possible.start and ids[-1] < min(possible.stop, table.rows)
+        if rows.shape != shape or not is_placed:
+            raise InvalidValueError(
+                f"{self.path / file} does not hold what {MANIFEST} says of table {name!r}"
+            )
+        return ids, rows
 
     def ids(self, name: str) -> Tensor:
         """The ids of all the rows that are stored for a table."""

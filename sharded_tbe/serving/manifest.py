@@ -82,6 +82,11 @@ class StoredTable(BaseModel):
         """The most rows that one part holds."""
         return max(1, PART_VALUES // self.dim)
 
+    def possible_ids(self, part: int) -> range:
+        """The ids from a part's first up to the next part's."""
+        is_last = part + 1 == len(self.parts)
+        return range(self.parts[part].first, self.rows if is_last else self.parts[part + 1].first)
+
 
 class TrainingFiles(BaseModel):
     """How a job read its files, as far as the recipe does not say. The names are `data`'s."""

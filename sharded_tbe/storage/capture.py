@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Literal, NamedTuple
@@ -17,7 +18,7 @@ import torch
 
 from sharded_tbe._util.checks import check_choice
 from sharded_tbe._util.collector import collector_paused
-from sharded_tbe._util.compat import stop_allocating_to_pool
+from sharded_tbe._util.compat import is_capturing, stop_allocating_to_pool
 from sharded_tbe._util.driver import private_stream
 
 SETTING = "SHARDED_TBE_GRAPHS"
@@ -25,6 +26,7 @@ SETTING = "SHARDED_TBE_GRAPHS"
 _HARMLESS_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor.", "sharded_tbe.")
 _NO_CACHING = "PYTORCH_NO_CUDA_MEMORY_CACHING"
 _ONE_CAPTURE = threading.Lock()
+_POSTPONED: deque[Callable[[], object]] = deque()
 
 
 class Graph(NamedTuple):
@@ -42,6 +44,16 @@ def graph_setting() -> str:
     setting = os.environ.get(SETTING, "auto")
     check_choice(f"the environment variable {SETTING}", setting, Literal["auto", "always", "never"])
     return setting
+
+
+def outside_captures(work: Callable[[], object]) -> None:
+    """For a finalizer that waits for the device, which would break a capture that it fell into.
+
+    During a capture on this thread, `work` is left for the next call.
+    """
+    _POSTPONED.append(work)
+    while _POSTPONED and not is_capturing():
+        _POSTPONED.popleft()()
 
 
 def why_no_graphs() -> str | None:
@@ -91,7 +103,7 @@ def capture(work: Callable[[], Any], pool: Any = None) -> Graph:
     """Capture `work` on the current device. Any stream can replay it."""
     # `torch.cuda.graph` would wait for the device and empty the allocator's cache.
     graph, stream = torch.cuda.CUDAGraph(), private_stream(torch.cuda.current_device())
-    # Collecting a module waits for the device, which would break the capture.
+    # Collecting another graph would break the capture.
     with _ONE_CAPTURE, torch.cuda.stream(stream), collector_paused():
         pool = pool or torch.cuda.graph_pool_handle()
         graph.capture_begin(pool, capture_error_mode="thread_local")

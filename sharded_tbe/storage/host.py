@@ -15,6 +15,7 @@ import torch
 from sharded_tbe._util.driver import device_address
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import PAGE_BYTES
+from sharded_tbe.storage.capture import outside_captures
 
 _PORTABLE_AND_MAPPED = 3  # The flags of cudaHostRegister.
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000  # Linux's flags, which Python's mmap lacks.
@@ -125,10 +126,13 @@ class HostMemory:
 
 
 def _unpin(raw: torch.Tensor, device: torch.device, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child has neither the memory nor CUDA.
+    def unpin() -> None:
         with torch.cuda.device(device):
             torch.cuda.synchronize()
             torch.cuda.cudart().cudaHostUnregister(raw.data_ptr())
+
+    if os.getpid() == owner:  # A forked child has neither the memory nor CUDA.
+        outside_captures(unpin)
 
 
 def _shared_counter() -> memoryview:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from sharded_tbe._util.compat import current_stream_handle
+from sharded_tbe.storage.capture import outside_captures
 
 _HIGH_PRIORITY = -1
 
@@ -56,7 +57,7 @@ class CudaStreams(Streams):
         self._events: dict[int | None, torch.cuda.Event] = {}
         # Buffers belong to the model's stream, and must not be reused while the others still run.
         for stream in (self.prepare, self.copy):
-            weakref.finalize(self, stream.synchronize).atexit = False
+            weakref.finalize(self, outside_captures, stream.synchronize).atexit = False
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self._index)

@@ -15,6 +15,7 @@ def test_both_servers_are_timed_in_both_encodings_and_agree(device, capsys):
         best = max(side["requests_per_second"] for side in plain)
         assert result["ratio"] == ours["requests_per_second"] / best
         assert all(0 < side["p50_ms"] <= side["p99_ms"] for side in (ours, *plain))
-        assert result["largest_difference"] < 1e-5
+        # FBGEMM's CUDA kernels scale each value in fp16.
+        assert result["largest_difference"] < (1e-4 if device == "cuda" else 1e-5)
     show_load(report)
     assert "plain in threads" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """A step in the caller's own CUDA graph trains as an eager one does, or is refused."""
 
 import copy
+import gc
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -166,6 +167,20 @@ def test_a_refusal_leaves_the_module_as_it_was(options, call, message):
     for each in (tbe, other):
         batch.train(each)
     assert_same(snapshot(tbe), snapshot(other))
+
+
+@pytest.mark.gpu
+def test_a_module_that_is_collected_during_a_capture_leaves_it_whole():
+    tbe, dropped, batch = make_module("cuda"), make_module("cuda", "mixed"), random_batch(0, "cuda")
+    for each in (dropped, tbe):
+        batch.train(each)
+    gc.collect()
+    with capturing() as graph:
+        del dropped
+        gc.collect()
+        batch.forward(tbe).sum().backward()
+    graph.replay()
+    assert tbe.step == 2
 
 
 @pytest.mark.gpu

@@ -32,7 +32,7 @@ from sharded_tbe.server.access import TOKEN_VARIABLE
 from sharded_tbe.serving import files
 from sharded_tbe.serving.manifest import Manifest, StoredTable, TrainingFiles, Version
 
-TOLERANCE = 1e-4  # A matrix product rounds differently in a larger batch.
+TOLERANCE = 5e-4  # FBGEMM's CUDA kernels scale each value in fp16.
 _SMALLEST_TABLE = 10
 _MAX_CLIENT_PROCESSES = 8
 _WARM_UP_SHARE = 0.3

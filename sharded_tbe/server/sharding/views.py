@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.serving.files import Snapshot, _part_name
-from sharded_tbe.serving.manifest import MANIFEST, Part, StoredTable
-from sharded_tbe.serving.quantize import row_bytes
+from sharded_tbe.serving.files import Snapshot
+from sharded_tbe.serving.manifest import Part, StoredTable
 
 
 class Span(NamedTuple):
@@ -80,7 +79,7 @@ def find_ids(export: Snapshot, name: str, stored: Span) -> Span:
     def id_at(position: int) -> int:
         for number, held in enumerate(_stored_spans(table)):
             if position < held.stop:
-                ids, _ = _read_part(export, name, number)
+                ids, _ = export.part(name, number)
                 return int(ids[position - held.start])
         raise AssertionError(f"table {name!r} has no stored row {position}")
 
@@ -107,7 +106,7 @@ class ShardView(Snapshot):
     def parts(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         own = self._shards[name].ids
         for number in self._own_parts(name):
-            ids, packed = _read_part(self._whole, name, number)
+            ids, packed = self._whole.part(name, number)
             first, stop = torch.searchsorted(ids, torch.tensor(own)).tolist()
             if first < stop:
                 yield ids[first:stop] - own.start, packed[first:stop]
@@ -118,7 +117,8 @@ class ShardView(Snapshot):
         is_export = self._whole.manifest.parent is None
         found = {}
         for number, held in enumerate(_stored_spans(table)):
-            part, ids = table.parts[number], _possible_ids(table, number).within(shard.ids)
+            part, possible = table.parts[number], table.possible_ids(number)
+            ids = Span(possible.start, possible.stop).within(shard.ids)
             count = held.within(shard.stored).size if is_export else part.count
             if ids.size and count:
                 first = ids.start - shard.ids.start
@@ -136,25 +136,3 @@ def _stored_spans(table: StoredTable) -> Iterator[Span]:
     for part in table.parts:
         yield Span(start, start + part.count)
         start += part.count
-
-
-def _possible_ids(table: StoredTable, number: int) -> Span:
-    """The ids that a part may hold, as far as the manifest tells."""
-    is_last = number + 1 == len(table.parts)
-    return Span(table.parts[number].first, table.rows if is_last else table.parts[number + 1].first)
-
-
-def _read_part(snapshot: Snapshot, name: str, number: int) -> tuple[Tensor, Tensor]:
-    """The ids and the packed rows of one part, which must lie where the manifest says."""
-    table = snapshot.tables[name]
-    part, possible = table.parts[number], _possible_ids(table, number)
-    file = _part_name(list(snapshot.tables).index(name), number)
-    tensors = snapshot._load(file, part.crc32)
-    packed = tensors["rows"]
-    ids = tensors["ids"] if "ids" in tensors else part.first + torch.arange(len(packed))
-    shape = (part.count, row_bytes(table.dim, snapshot.manifest.precision))
-    if packed.shape != shape or ids[0] != possible.start or ids[-1] >= possible.stop:
-        raise InvalidValueError(
-            f"{snapshot.path / file} does not hold what {MANIFEST} says of table {name!r}"
-        )
-    return ids, packed
