@@ -94,7 +94,7 @@ SCENARIOS = {
     "bad ids": scenario([BAD_IDS] * 2),
     "bad offsets": scenario([BAD_OFFSETS] * 2),
     "padded": scenario([PADDED] * 2, pooling="mean"),
-    "live numbers": scenario(
+    "fp16, live numbers": scenario(
         random_batches(2), "hbm", ADAM, weights_dtype=torch.float16, live=True
     ),
     "empty": scenario(EMPTY),

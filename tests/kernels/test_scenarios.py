@@ -7,7 +7,7 @@ from tests.kernels.scenarios import PROBES, SCENARIOS
 from tests.kernels.support import run_interpreted
 from tests.support import assert_close
 
-TOLERANCES = {"fp16": 2e-3, "bf16": 2e-2}
+TOLERANCES = {"fp16": 2e-3, "fp16, live numbers": 2e-3, "bf16": 2e-2}
 
 
 @pytest.fixture(scope="module")
