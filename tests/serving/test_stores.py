@@ -11,7 +11,7 @@ import torch
 from sharded_tbe.serving import Lookup, export_tables
 from sharded_tbe.serving.files import Snapshot
 from sharded_tbe.serving.quantize import BITS
-from sharded_tbe.serving.stores import admission
+from sharded_tbe.serving.stores import admission, cpu
 from tests.serving.oracle import pooled, random_request, random_weights, stored
 
 
@@ -44,6 +44,19 @@ def test_mixed_widths_poolings_and_pruning(tmp_path, where, precision):
         sequences(*request).cpu(), pooled(tables[1:3], ["none"] * 2, *request)
     )
     assert lookup.bounds_errors() == sequences.bounds_errors() == {}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+def test_the_cpus_blocks_change_no_result(tmp_path, precision, monkeypatch):
+    weights = random_weights(dict.fromkeys("abcde", (20, 4)))
+    path = export_tables(tmp_path / "e", weights, precision, pooling={"c": "mean"})
+    request = random_request([20] * 5, 6, longest=5)
+    scales = torch.linspace(-1, 1, len(request[0]))
+    monkeypatch.setattr(cpu, "_BLOCK_VALUES", 2 * 6 * 4)  # Two features at a time.
+    monkeypatch.setattr(cpu, "_WIDENED_VALUES", 3 * 4)  # Fewer rows than some bags have.
+    modes = ["mean" if name == "c" else "sum" for name in weights]
+    expected = pooled(list(stored(path).values()), modes, *request, scales)
+    torch.testing.assert_close(Lookup(path, "cpu")(*request, scales), expected)
 
 
 def test_large_requests_are_admitted_at_once_and_small_ones_together(tmp_path, where, monkeypatch):

@@ -26,7 +26,7 @@ PLACEMENTS: tuple[Placement, ...] = ("hbm", "uvm", "cached")
 SMALL_BATCH_SIZES = (512, 64, 1)
 # On a GPU, a round has this many full requests or this many small ones. The warm-up fills a cache.
 FULL_REQUESTS, SMALL_REQUESTS, WARM_UP_REQUESTS = 20, 200, 100
-CPU_REQUESTS = 2
+CPU_SLOWDOWN = 10  # A CPU gets this many times fewer.
 OURS = "ours"
 # Values lie within 1 of zero. FBGEMM's CUDA kernels scale each of them in fp16.
 FP16_ERROR = 2e-3
@@ -145,8 +145,8 @@ def _measure_placement(
     for size in [load.batch_size, *(size for size in SMALL_BATCH_SIZES if size < load.batch_size)]:
         is_full = size == load.batch_size
         stream = draw(load.adjusted(batch_size=size), device, seed=size + 1)
-        count = (FULL_REQUESTS if is_full else SMALL_REQUESTS) if on_gpu else CPU_REQUESTS
-        warm_up = list(itertools.islice(stream, WARM_UP_REQUESTS if on_gpu else CPU_REQUESTS))
+        count = (FULL_REQUESTS if is_full else SMALL_REQUESTS) // (1 if on_gpu else CPU_SLOWDOWN)
+        warm_up = list(itertools.islice(stream, WARM_UP_REQUESTS if on_gpu else count))
         for side in sides:
             _serve(side, warm_up)
         ours.reset_cache_stats()

@@ -27,6 +27,7 @@ _OPERATORS = {
 }
 # One call of an operator makes about this many values, so that they stay in the CPU's cache.
 _BLOCK_VALUES = 2**19
+_WIDENED_VALUES = 2**17  # The same for the fp16 rows that are converted at once.
 _NO_ROW = 0  # Each buffer begins with a row of zeros.
 
 
@@ -68,6 +69,7 @@ class CpuStore(RowStore):
         self._limits = np.array([table.rows for table in options.tables], np.uint64)[tables]
         self._feature_first_rows = np.array(self._first_rows)[tables]
         self._feature_first_mapped = np.array(self.first_mapped)[tables]
+        self._is_pruned = len(self.mapping) > 0
         self._is_mean = np.array([pooling == "mean" for pooling in options.poolings])
         self._runs, first, column = [], 0, 0
         for dim, members in itertools.groupby(options.tables[table].dim for table in tables):
@@ -99,17 +101,18 @@ class CpuStore(RowStore):
         size, features = request.size, slice(run.features.start, run.features.stop)
         offsets = offsets[features.start * size : features.stop * size + 1]
         span = slice(offsets[0], offsets[-1])
-        rows = self._rows_of(request.indices.numpy()[span], features, np.diff(offsets[::size]))
+        offsets = offsets - offsets[0]
+        rows = self._rows_of(request.indices.numpy()[span], features, offsets[::size])
         if not self.options.pooled:
             out[span] = self._sum(run.dim, rows, np.arange(len(rows) + 1), None)
             return
         weights = None if request.sample_weights is None else request.sample_weights[span]
-        sums = self._sum(run.dim, rows, offsets - offsets[0], weights).unflatten(0, (-1, size))
+        sums = self._sum(run.dim, rows, offsets, weights)
         if (is_mean := self._is_mean[features]).any():
-            lengths = np.diff(offsets).reshape(-1, size).clip(min=1)
-            sums /= torch.from_numpy(np.where(is_mean[:, None], lengths, 1))[:, :, None]
-        columns = out.narrow(1, run.column, len(run.features) * run.dim)
-        columns.unflatten(1, (-1, run.dim)).copy_(sums.transpose(0, 1))
+            divisors = np.where(is_mean.repeat(size), np.diff(offsets).clip(min=1), 1)
+            sums /= torch.from_numpy(divisors)[:, None]
+        shape = len(run.features), size, run.dim
+        out.as_strided(shape, (run.dim, out.size(1), 1), run.column).copy_(sums.view(shape))
 
     def _checked_offsets(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """The offsets in order and within the ids, as `kernels/lookup/bounds.py` describes."""
@@ -124,24 +127,26 @@ class CpuStore(RowStore):
         self._count(BAD_BAGS.value, np.flatnonzero(is_bad) // (len(is_bad) // len(self._limits)))
         return np.maximum.accumulate(offsets.clip(0, count))
 
-    def _rows_of(self, ids: np.ndarray, features: slice, counts: np.ndarray) -> np.ndarray:
-        """The row of its buffer for each id. Each of `features` has its `counts` of them."""
+    def _rows_of(self, ids: np.ndarray, features: slice, edges: np.ndarray) -> np.ndarray:
+        """The row of its buffer for each id. `edges` has the offsets at which features meet."""
+        counts = edges[1:] - edges[:-1]
 
         def of_each_id(values: np.ndarray) -> np.ndarray:
             return values[features] if len(counts) == 1 else values[features].repeat(counts)
 
-        rows = ids.astype(np.int64, copy=False)
+        rows, has_ids = ids.astype(np.int64, copy=False), counts > 0
         # As an unsigned number, a negative id is past every limit too.
-        limits = of_each_id(self._limits)
-        outside = rows.view(np.uint64) >= limits
-        if outside.any():
-            is_bad = outside & (rows != NO_ID.value)
-            owners = np.searchsorted(counts.cumsum(), np.flatnonzero(is_bad), "right")
+        unsigned = rows.view(np.uint64)
+        largest = np.maximum.reduceat(unsigned, edges[:-1][has_ids])
+        if (largest >= self._limits[features][has_ids]).any():
+            limits = of_each_id(self._limits)
+            is_bad = (unsigned >= limits) & (rows != NO_ID.value)
+            owners = np.searchsorted(edges[1:], np.flatnonzero(is_bad), "right")
             self._count(BAD_IDS.value, features.start + owners)
-            rows = np.where(outside, np.where(is_bad & (limits > 0), 0, NO_ID.value), rows)
-        elif not len(self.mapping):
+            rows = np.where(is_bad, np.where(limits > 0, 0, NO_ID.value), rows)
+        elif not self._is_pruned:
             return rows + of_each_id(self._feature_first_rows)
-        if len(self.mapping):
+        if self._is_pruned:
             first_mapped = of_each_id(self._feature_first_mapped)
             mapped = self.mapping.numpy().take(first_mapped + rows, mode="clip")
             rows = np.where((first_mapped != NOT_PRUNED) & (rows >= 0), mapped, rows)
@@ -183,19 +188,16 @@ class CpuStore(RowStore):
 
 def _sum_halves(table: Tensor, rows: Tensor, offsets: np.ndarray, weights: Tensor | None) -> Tensor:
     """Torch would round the sums of fp16 rows to fp16. So some bags at a time are widened first."""
-    ids_at_once = max(1, _BLOCK_VALUES // table.size(1))
+    ids_at_once = max(1, _WIDENED_VALUES // table.size(1))
     cuts = np.searchsorted(offsets, np.arange(0, len(rows), ids_at_once))
-    sums = []
-    for low, high in itertools.pairwise(np.unique([*cuts, len(offsets) - 1])):
-        span = slice(offsets[low], offsets[high])
-        widened = table.index_select(0, rows[span]).float()
-        sums.append(
-            F.embedding_bag(
-                torch.arange(len(widened), device="cpu"),
-                widened,
-                torch.from_numpy(offsets[low:high] - offsets[low]),
-                mode="sum",
-                per_sample_weights=None if weights is None else weights[span],
-            )
+    sums = torch.empty(len(offsets) - 1, table.size(1), dtype=torch.float32, device="cpu")
+    for low, high in itertools.pairwise(np.unique([*cuts, len(sums)]).tolist()):
+        span = slice(int(offsets[low]), int(offsets[high]))
+        sums[low:high] = F.embedding_bag(
+            torch.arange(span.stop - span.start, device="cpu"),
+            table.index_select(0, rows[span]).float(),
+            torch.from_numpy(offsets[low:high] - span.start),
+            mode="sum",
+            per_sample_weights=None if weights is None else weights[span],
         )
-    return torch.cat(sums)
+    return sums
