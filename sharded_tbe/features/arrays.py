@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 
 from sharded_tbe.errors import InvalidValueError
 
+_SHOWN_CHARACTERS = 60
+
 
 class BadValueError(InvalidValueError):
     """A value cannot be used. `index` is its row, or None if the column's type is at fault."""
@@ -72,6 +74,10 @@ def to_numpy(column: pa.Array) -> np.ndarray:
 
 
 def _bad_value(column: pa.Array, index: int, cause: str) -> BadValueError:
-    value = column[index].as_py()
-    shown = "a missing value" if value is None else f"{value!r:.60}"
+    scalar = column[index]
+    if isinstance(scalar, pa.ListScalar) and scalar.is_valid:
+        value = scalar.values[:_SHOWN_CHARACTERS].to_pylist()  # A list may have millions of items.
+    else:
+        value = scalar.as_py()
+    shown = "a missing value" if value is None else repr(value)[:_SHOWN_CHARACTERS]
     return BadValueError(f"{shown} {cause}", index)

@@ -5,6 +5,7 @@ import numpy as np
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Strings are hashed this many at a time, so that the intermediate arrays stay in the CPU's cache.
 _SLICE = 2**14
+_LONG_BYTES = 256
 _MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], np.uint64)
 
 
@@ -27,8 +28,13 @@ def hash_bytes(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.
     padded = np.concatenate([data, np.zeros(8, np.uint8)])
     words = np.ndarray(len(data) + 1, "<u8", padded, strides=1)  # One starts at every byte.
     hashes = np.empty(len(starts), np.uint64)
-    for first in range(0, len(starts), _SLICE):
-        part = slice(first, first + _SLICE)
+    parts: list[slice] | list[np.ndarray]
+    parts = [slice(first, first + _SLICE) for first in range(0, len(starts), _SLICE)]
+    if len(parts) > 1 and lengths.max() > _LONG_BYTES:
+        # A slice takes a pass for each word of its longest string, so long ones go together.
+        by_length = np.argsort(lengths, kind="stable")
+        parts = [by_length[part] for part in parts]
+    for part in parts:
         hashes[part] = _hash_slice(words, starts[part], lengths[part])
     return hashes
 

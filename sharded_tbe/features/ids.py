@@ -59,12 +59,12 @@ def rows_of_text(text: Text, rows: TableSize, mode: IdMode) -> TableRows:
     refuse(text.array, lengths > MAX_ID_BYTES, cause)
     present = (lengths > 0) & _is_valid(text.array)
     if mode == "hash" and len(data):
-        starts = starts.copy()
-        zeros = np.flatnonzero((text.first_bytes == ord("0")) & (lengths > 1))
-        while len(zeros):
-            starts[zeros] += 1
-            lengths[zeros] -= 1
-            zeros = zeros[(data[starts[zeros]] == ord("0")) & (lengths[zeros] > 1)]
+        # Leading zeros are no part of an id, but one of nothing else keeps its last.
+        padded = np.flatnonzero((text.first_bytes == ord("0")) & (lengths > 1) & present)
+        if len(padded):
+            rest = pc.binary_length(pc.ascii_ltrim(text.array.take(padded), "0"))
+            lengths[padded] = np.maximum(to_numpy(rest), 1)
+            starts = text.offsets[1:] - lengths
     # Row 0 is for missing ids, and for all ids in a table that has no other.
     hashed = remainder(hash_bytes(data, starts, lengths), np.maximum(rows - 1, 1))
     hashed += rows > 1

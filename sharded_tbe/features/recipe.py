@@ -23,6 +23,9 @@ class SparseRecipe:
     trim: bool = False  # Whether white space around a value is no part of it, even if verbatim.
     separator: str | None = None  # What splits a text value into a list.
     max_length: int | None = None  # How many ids stay, from the end of a list.
+    # Whether training's column had a list in each row, and not an id or text. With None, as in
+    # training itself, the type of each column decides.
+    list_column: bool | None = None
 
     def __post_init__(self) -> None:
         if self.separator == "" or (self.max_length is not None and self.max_length < 1):

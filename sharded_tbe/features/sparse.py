@@ -37,16 +37,70 @@ def joined_to_bags(joined: pa.Array, features: Sequence[SparseRecipe]) -> list[B
     return _to_bags(joined, features[0], sizes).split(len(features))
 
 
+def count_ids(column: pa.Array, recipe: SparseRecipe) -> int:
+    """The values that `to_bags` would convert, found without splitting any text.
+
+    Missing ids count, and so do those beyond `max_length`, since they cost as much as others.
+    """
+    if pa.types.is_nested(column.type):
+        return len(column.flatten())
+    if recipe.separator and is_text(column):
+        return len(column) + (pc.sum(pc.count_substring(column, recipe.separator)).as_py() or 0)
+    return len(column)
+
+
 def _to_bags(column: pa.Array, recipe: SparseRecipe, size: TableSize) -> Bags:
-    if recipe.separator and not pa.types.is_nested(column.type):
-        text = Text.of(decoded(column))
-        text = text.trimmed() if recipe.trim else text
-        column = lists.split(text.without(recipe.missing), recipe.separator)
-    if not pa.types.is_nested(column.type):
-        rows, present = _to_rows(column, recipe, size, in_list=False)
-        if recipe.ids == "modulo" and not present.all():
-            return Bags(rows[present], offsets_of(present))
-        return Bags.even(rows)
+    is_nested = pa.types.is_nested(column.type)
+    if recipe.separator:
+        if not is_nested:
+            text = Text.of(decoded(column))
+            text = text.trimmed() if recipe.trim else text
+            column = lists.split(text.without(recipe.missing), recipe.separator)
+        return _bags_of_lists(column, recipe, size)
+    if recipe.list_column is False:
+        return _bags_of_ids(_only_items(column, recipe) if is_nested else column, recipe, size)
+    if recipe.list_column and not is_nested:
+        return _bags_of_lists(_lists_of_one(column, recipe), recipe, size)
+    return (_bags_of_lists if is_nested else _bags_of_ids)(column, recipe, size)
+
+
+def _only_items(column: pa.Array, recipe: SparseRecipe) -> pa.Array:
+    """Lists as the single ids that a feature was trained on. An empty list is a missing id."""
+    lengths = to_numpy(pc.list_value_length(column).fill_null(0))
+    cause = f"has several ids, but feature {recipe.name!r} was trained on one id in each row"
+    refuse(column, lengths > 1, cause)
+    return column.flatten().take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
+
+
+def _lists_of_one(column: pa.Array, recipe: SparseRecipe) -> pa.Array:
+    """Single values as the lists that a feature was trained on.
+
+    Text is refused unless it is missing, since nothing tells one id from a list such as `5|6`.
+    """
+    column = decoded(column)
+    if is_text(column) or column.type in (pa.binary(), pa.large_binary(), pa.binary_view()):
+        text = Text.of(column)
+        text = text.trimmed() if recipe.trim or recipe.ids != "verbatim" else text
+        refuse(
+            column,
+            text.without(recipe.missing).nonempty().is_valid(),
+            f"is text, but feature {recipe.name!r} was trained on lists and has no `separator`. "
+            "Give each row a list: in a list column of Parquet, as a list in Python, or over HTTP "
+            f"as the inputs '{recipe.column}.values' and '{recipe.column}.lengths'",
+        )
+    return pa.FixedSizeListArray.from_arrays(column, 1)
+
+
+def _bags_of_ids(column: pa.Array, recipe: SparseRecipe, size: TableSize) -> Bags:
+    """A missing id reads row 0, unless `modulo` gives that row to real ids."""
+    rows, present = _to_rows(column, recipe, size, in_list=False)
+    if recipe.ids == "modulo" and not present.all():
+        return Bags(rows[present], offsets_of(present))
+    return Bags.even(rows)
+
+
+def _bags_of_lists(column: pa.Array, recipe: SparseRecipe, size: TableSize) -> Bags:
+    """A missing id is dropped from its bag, and a missing list is an empty bag."""
     if pa.types.is_fixed_size_list(column.type) and not column.null_count:
         offsets = even_offsets(len(column), column.type.list_size)
     else:

@@ -21,7 +21,8 @@ from sharded_tbe.features.arrays import (
 )
 from sharded_tbe.features.bags import Bags
 from sharded_tbe.features.convert import ModelInputs, convert
-from sharded_tbe.features.recipe import DenseRecipe, Recipe
+from sharded_tbe.features.recipe import DenseRecipe, Recipe, SparseRecipe
+from sharded_tbe.features.sparse import count_ids
 from sharded_tbe.server.limits import Limits
 from sharded_tbe.server.protocol import BYTES, Form, Request
 from sharded_tbe.server.refusals import RequestError
@@ -62,10 +63,13 @@ class Model(abc.ABC):
     """One way to ask an export. Any thread may call `bind` and `describe`; one calls the rest."""
 
     name: str
+    _id_datatype = BYTES  # The one that the metadata suggests.
 
-    def __init__(self, number_columns: Sequence[str], id_columns: Sequence[str]) -> None:
-        self._columns = dict.fromkeys([*number_columns, *id_columns])
-        self._id_columns = set(id_columns)
+    def __init__(self, number_columns: Sequence[str], sparse: Sequence[SparseRecipe]) -> None:
+        self._sparse = sparse
+        self._columns = dict.fromkeys([*number_columns, *(feature.column for feature in sparse)])
+        self._id_columns = {feature.column for feature in sparse}
+        self._list_columns = {feature.column for feature in sparse if feature.list_column}
         self._bindings: dict[frozenset[Form], Binding] = {}
 
     def bind(self, forms: frozenset[Form]) -> Binding:
@@ -80,18 +84,16 @@ class Model(abc.ABC):
     def prepare(self, binding: Binding, requests: Sequence[Request], limits: Limits) -> ModelInputs:
         """Read the values of requests. An error that names a row is right for a single request."""
         try:
-            joined = JoinedInputs(requests)
-            raw = pa.RecordBatch.from_pydict({n: joined.column(n) for n in binding.columns})
-            inputs = self._convert(binding, raw)
+            joined = JoinedInputs(requests, binding.id_inputs)
+            columns = {
+                name: joined.column(name, holds_lists=name in self._list_columns)
+                for name in binding.columns
+            }
+            limits.check_ids(self._count_ids(columns))
+            return self._convert(binding, pa.RecordBatch.from_pydict(columns))
         except BadValueError as error:
             row = "" if error.index is None else f", row {error.index}"
             raise RequestError(f"input {error.column!r}{row}: {error}") from None
-        # Only now is it known how many ids the lists that came as text hold.
-        counts: dict[str, int] = {}
-        for column, bags in zip(self._sources(binding), inputs.sparse, strict=True):
-            counts[column] = counts.get(column, 0) + len(bags.ids)
-        limits.check_ids(counts)
-        return inputs
 
     def describe(self) -> dict[str, Any]:
         """The `inputs` and `outputs` of the protocol's model metadata."""
@@ -100,10 +102,24 @@ class Model(abc.ABC):
         return {"inputs": self._describe_inputs(), "outputs": outputs}
 
     def _describe_inputs(self) -> list[dict[str, Any]]:
-        return [
-            _tensor(name, BYTES if name in self._id_columns else "FP32", [-1])
-            for name in self._columns
-        ]
+        unsplit = {feature.column for feature in self._sparse if not feature.separator}
+        inputs = []
+        for name in self._columns:
+            if name in self._list_columns and name in unsplit:
+                inputs.append(_tensor(name + VALUES, self._id_datatype, [-1]))
+                inputs.append(_tensor(name + LENGTHS, "INT64", [-1]))
+            else:
+                datatype = self._id_datatype if name in self._id_columns else "FP32"
+                inputs.append(_tensor(name, datatype, [-1]))
+        return inputs
+
+    def _count_ids(self, columns: dict[str, pa.Array]) -> dict[str, int]:
+        """The ids in each column, those of lists in text too, for every feature that reads it."""
+        counts: dict[str, int] = {}
+        for feature in self._sparse:
+            if (name := feature.column) in columns:
+                counts[name] = counts.get(name, 0) + count_ids(columns[name], feature)
+        return counts
 
     @abc.abstractmethod
     def shape(self, rows: int, width: int) -> list[int]:
@@ -116,10 +132,6 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def _widths(self, columns: Collection[str]) -> dict[str, int]:
         """The outputs that these columns give. Raises if they are too few."""
-
-    @abc.abstractmethod
-    def _sources(self, binding: Binding) -> list[str]:
-        """The column of each sparse feature that `_convert` returns."""
 
     @abc.abstractmethod
     def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
@@ -163,8 +175,7 @@ class Predict(Model):
     name = "predict"
 
     def __init__(self, tables: ServedTables, scorer: Scorer) -> None:
-        recipe = scorer.recipe
-        super().__init__(recipe.dense.columns, [feature.column for feature in recipe.sparse])
+        super().__init__(scorer.recipe.dense.columns, scorer.recipe.sparse)
         self._tables, self._scorer = tables, scorer
 
     def shape(self, rows: int, width: int) -> list[int]:
@@ -183,9 +194,6 @@ class Predict(Model):
         if missing := [name for name in self._columns if name not in columns]:
             raise RequestError(f"model 'predict' also needs input {', '.join(map(repr, missing))}")
         return {PREDICTION: 1}
-
-    def _sources(self, binding: Binding) -> list[str]:
-        return [feature.column for feature in self._scorer.recipe.sparse]
 
     def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
         return convert(self._scorer.recipe, raw)
@@ -209,10 +217,15 @@ class Embed(Model):
         self._features = {feature: by_name[table] for feature, table in manifest.features}
         starts = itertools.accumulate((t.dim for t in self._features.values()), initial=0)
         self._starts = dict(zip(self._features, starts, strict=False))
-        self._column_of = {feature: feature for feature in self._features}
         if self._recipe is not None:
-            self._column_of = {feature.name: feature.column for feature in self._recipe.sparse}
-        super().__init__([], list(self._column_of.values()))
+            sparse = self._recipe.sparse
+        else:
+            self._id_datatype = "INT64"
+            sparse = tuple(
+                SparseRecipe(name=name, column=name, rows=table.rows, list_column=True)
+                for name, table in self._features.items()
+            )
+        super().__init__([], sparse)
 
     def shape(self, rows: int, width: int) -> list[int]:
         return [rows, width]
@@ -227,18 +240,9 @@ class Embed(Model):
         ends = list(itertools.accumulate(binding.widths.values()))
         return dict(zip(given, np.split(pooled.cpu().numpy(), ends[:-1], axis=1), strict=True))
 
-    def _describe_inputs(self) -> list[dict[str, Any]]:
-        if self._recipe is not None:
-            return super()._describe_inputs()
-        names = itertools.product(self._features, (VALUES, LENGTHS))
-        return [_tensor(feature + ending, "INT64", [-1]) for feature, ending in names]
-
     def _widths(self, columns: Collection[str]) -> dict[str, int]:
-        features = self._features.items()
-        return {name: table.dim for name, table in features if self._column_of[name] in columns}
-
-    def _sources(self, binding: Binding) -> list[str]:
-        return [self._column_of[feature] for feature in binding.widths]
+        given = (feature.name for feature in self._sparse if feature.column in columns)
+        return {name: self._features[name].dim for name in given}
 
     def _convert(self, binding: Binding, raw: pa.RecordBatch) -> ModelInputs:
         if self._recipe is not None:

@@ -76,6 +76,7 @@ class Form(NamedTuple):
     name: str
     datatype: str
     width: int  # The second dimension, or 1 if there is none.
+    is_matrix: bool  # Whether there is a second dimension.
     is_binary: bool
 
 
@@ -147,7 +148,8 @@ def decode_request(body: bytes, json_end: int) -> Request:
             content = view[position : position + size]
             position += size
             _check_binary(entry, shape[0] * width, size, len(content))
-        inputs[name] = Input(Form(name, datatype, width, size is not None), shape[0], content)
+        form = Form(name, datatype, width, len(shape) == 2, size is not None)
+        inputs[name] = Input(form, shape[0], content)
     if position != len(body):
         raise RequestError(
             f"the body ends with {len(body) - position:,} bytes that are in no input's "

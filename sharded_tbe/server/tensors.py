@@ -1,13 +1,13 @@
 """The values of a batch's inputs, as one Arrow array for each input."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from sharded_tbe.features.arrays import BadValueError, cast
+from sharded_tbe.features.arrays import BadValueError, cast, to_numpy
 from sharded_tbe.features.bags import offsets_of
 from sharded_tbe.server.protocol import BYTES, NUMBER_TYPES, Form, Input, Request
 from sharded_tbe.server.refusals import RequestError
@@ -24,9 +24,12 @@ _JSON_TYPES: dict[str, set[type]] = {
 
 
 class JoinedInputs:
-    """The inputs of requests that have the same forms, one request after another."""
+    """The inputs of requests that have the same forms, one request after another.
 
-    def __init__(self, requests: Sequence[Request]) -> None:
+    `id_inputs` are those that hold ids.
+    """
+
+    def __init__(self, requests: Sequence[Request], id_inputs: Collection[str]) -> None:
         self._parts = {
             name: [request.inputs[name] for request in requests] for name in requests[0].inputs
         }
@@ -41,14 +44,20 @@ class JoinedInputs:
             else:
                 self._arrays[name] = _from_binary_numbers(form, parts)
         self._arrays |= _from_binary_text(binary_text)
+        for name in id_inputs:
+            if self._parts[name][0].form.datatype.startswith("FP"):
+                _refuse_rounded_ids(self._arrays[name], self._parts[name])
 
-    def column(self, name: str) -> pa.Array:
-        """A value or a list for each row, from the input `name` or the two that hold its lists."""
+    def column(self, name: str, *, holds_lists: bool) -> pa.Array:
+        """A value or a list for each row, from the input `name` or the two that hold its lists.
+
+        The shape `[rows, 1]` gives lists only if the column `holds_lists`.
+        """
         if name not in self._arrays:
             return pa.ListArray.from_arrays(self._list_offsets(name), self._arrays[name + VALUES])
         parts = self._parts[name]
         width = parts[0].form.width
-        if width == 1:
+        if width == 1 and not (holds_lists and parts[0].form.is_matrix):
             return self._arrays[name]
         offsets = np.arange(sum(part.length for part in parts) + 1) * width
         return pa.ListArray.from_arrays(offsets, self._arrays[name])
@@ -71,10 +80,15 @@ class JoinedInputs:
         )
 
 
-def _from_json(form: Form, parts: list[Input]) -> pa.Array:
+def _json_values(parts: list[Input]) -> list[Any]:
     values: list[Any] = []
     for part in parts:
         values += part.content
+    return values
+
+
+def _from_json(form: Form, parts: list[Input]) -> pa.Array:
+    values = _json_values(parts)
     if (array := _typed(values, form.datatype)) is not None:
         return array
     low, high = 0, len(values)  # Bisect for the first value that does not fit.
@@ -104,6 +118,27 @@ def _typed(values: list[Any], datatype: str) -> pa.Array | None:
             return pa.array(np.array(values, dtype))
     except (pa.ArrowException, ArithmeticError, TypeError):
         return None
+
+
+def _refuse_rounded_ids(array: pa.Array, parts: list[Input]) -> None:
+    """Raise for an id that its floating-point datatype has changed, or may have."""
+    form, values = parts[0].form, to_numpy(array)
+    # From this number on, neighbouring integers share a float.
+    is_rounded = np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    given = [] if form.is_binary else _json_values(parts)
+    if given:
+        sent = np.array(given, np.float64)
+        # No float is exactly 0.1, but the nearest is spelt so, and an id is its spelling.
+        inexact = np.flatnonzero((sent != values) & ~np.isnan(sent))
+        spelt = to_numpy(array.take(inexact).cast(pa.string()).cast(pa.float64()))
+        is_rounded[inexact] |= spelt != sent[inexact]
+    if is_rounded.any():
+        index = int(is_rounded.argmax())
+        value = given[index] if given else float(values[index])
+        raise RequestError(
+            f"input {form.name!r}: data[{index}] is {value!s:.60}, which has too many digits for "
+            f"{form.datatype} to be an exact id. Send ids as INT64 or BYTES"
+        )
 
 
 def _from_binary_numbers(form: Form, parts: list[Input]) -> pa.Array:

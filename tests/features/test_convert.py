@@ -183,6 +183,7 @@ RULES = st.fixed_dictionaries(
         "trim": st.booleans(),
         "separator": st.sampled_from([None, "|"]),
         "max_length": st.sampled_from([None, 2]),
+        "list_column": st.sampled_from([None, True, False]),
     }
 )
 
@@ -241,3 +242,53 @@ def test_hash_ids_knows_no_missing_words_by_itself():
     assert hash_ids(["NA", " NA ", "a"], ROWS, missing=["NA"]).tolist() == [0, 0, row_of("a")]
     with pytest.raises(TypeError, match="a list of words"):
         hash_ids(["NA"], ROWS, missing="NA")
+
+
+@pytest.mark.parametrize("ids", ["hash", "verbatim", "modulo"])
+def test_a_missing_value_means_what_it_meant_in_training_in_every_form(ids):
+    five = [5] if ids == "modulo" else [row_of("5")]
+    no_id = [] if ids == "modulo" else [0]
+    nothing = [
+        *([None], [""], ["NA"], [float("nan")], [[]], [[None]], [[""]]),
+        *(pa.nulls(1, kind) for kind in (pa.int64(), pa.string(), pa.list_(pa.int64()))),
+        pa.array([""]).dictionary_encode(),
+        pa.array([None], pa.list_(pa.int64(), 1)),
+    ]
+    beside_five = [[None, 5], [None, 5.0], [None, [5]], [[], ["5"]], pa.array([[7], [], [5]])[1:]]
+    for list_column, expected in (True, []), (False, no_id):
+        options = {"ids": ids, "missing": ("NA",), "list_column": list_column}
+        for column in nothing:
+            assert bags(column, **options) == [expected]
+        for column in beside_five:
+            assert bags(column, **options) == [expected, five]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string(), pa.binary()], ids=str)
+@pytest.mark.parametrize("ids", ["hash", "verbatim", "modulo"])
+def test_text_is_a_list_only_with_a_separator(ids, kind):
+    column = pa.array(["", "5|6"], kind)
+    with pytest.raises(BadValueError, match=r"trained on lists.*'id.values'") as caught:
+        bags(column, ids=ids, list_column=True)
+    assert caught.value.index == 1
+    for list_column in True, False:
+        split = bags(column, ids=ids, list_column=list_column, separator="|")
+        assert split == bags([[], [5, 6]], ids=ids, list_column=list_column, separator="|")
+        assert split == ([[], [5, 6]] if ids == "modulo" else hashed([], [5, 6]))
+
+
+def test_several_ids_are_refused_where_one_was_trained():
+    with pytest.raises(BadValueError, match=r"\[5, 6\] has several ids") as caught:
+        bags([[4], None, [5, 6]], list_column=False)
+    assert caught.value.index == 2
+
+
+@given(st.lists(st.none() | st.text("0007x", max_size=12), min_size=1))
+def test_leading_zeros_are_no_part_of_a_hashed_id(texts):
+    texts = ["0" * 65_536, "0" * 65_535 + "7", *texts]
+    expected = [[row_of(text.lstrip("0") or "0") if text else 0] for text in texts]
+    assert bags(pa.array(["01", *texts])[1:]) == expected
+
+
+def test_long_ids_among_many_short_ones_get_the_documented_hash():
+    texts = [f"x{i}" * (100 if i % 5000 == 0 else 1) for i in range(17_000)]
+    assert bags(texts) == [[row_of(text)] for text in texts]

@@ -44,14 +44,14 @@ def test_a_request_past_a_limit_gets_413_and_the_flag(toy):
             (server.infer("predict", some_rows(0, 21), True), "21 rows, and the limit is 20"),
             (server.infer("predict", one_row | {"seen": [[1] * 50]}), "50 of them in input 'seen."),
             (
-                server.infer("predict", one_row | {"seen": ["1|" * 50]}),
+                server.infer("predict", one_row | {"seen": ["1|" * 49 + "1"]}),
                 "50 of them in input 'seen'",
             ),
             (server.infer("embed", {"user": [1] * 20, "seen": [1] * 20}), "--max-queue-bytes"),
         ]:
             assert answer.status == 413
             assert message in answer.error
-        assert server.infer("predict", one_row | {"seen": ["1|" * 49]}).status == 200
+        assert server.infer("predict", one_row | {"seen": ["1|" * 48 + "1"]}).status == 200
         assert (
             server.infer(
                 "predict", {n: v[:1] * 20 for n, v in one_row.items()} | {"seen": ["1"] * 20}

@@ -94,7 +94,7 @@ def _checked_manifest(job: Job, source: Path, reader: checkpoint.Reader) -> Mani
             f"{error}; export other weights with sharded_tbe.serving.export_tables"
         ) from None
     saved = SavedVersion.model_validate_json(record.progress.version)
-    trained_on = checked_training_data(job, source, record.settings, saved.source_kind)
+    trained_on = checked_training_data(job, source, record.settings, saved)
     reads_data = job.export.eval_rows or job.export.min_uses
     is_old = record.reading < READING
     if reads_data and is_old and (warning := JobData(job).reading_warning(source, record.reading)):

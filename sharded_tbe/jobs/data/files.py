@@ -32,24 +32,65 @@ def source_kind(config: DataConfig) -> SourceKind:
     """The kind of a job's first file. If its files are gone, `data.path` alone must tell."""
     if config.format == "synthetic":
         return "synthetic"
-    patterns = [config.path] if isinstance(config.path, str) else config.path or [""]
     try:
-        # Whoever reads the files gets the warnings.
-        with warnings.catch_warnings(action="ignore"):
-            first = find_files("data.path", patterns, config.format)[0]
+        first = _find_quietly(config)[0]
     except (InvalidValueError, MissingFileError):
-        first = Path(patterns[0])
+        first = Path(_patterns(config)[0])
     return kind_of(first, config)
+
+
+def list_features(config: DataConfig, features: Mapping[str, int]) -> list[str] | None:
+    """The features whose columns hold lists, or None if the files that would tell are gone.
+
+    The first file in which a column has a type decides. Text is no list, even if it is split.
+    """
+    kind = source_kind(config)
+    if kind == "synthetic":
+        return [name for name in features if config.feature(name).ids_per_bag > 1]
+    if kind == "text":
+        return []
+    recipe = recipe_for(kind, config, features)
+    found: dict[str, bool | None] = dict.fromkeys(features)
+    try:
+        for path in _find_quietly(config):
+            kind = kind_of(path, config)
+            if kind == "text" or None not in found.values():
+                break
+            file = _open_binary(path, kind, WantedColumns(config.label, recipe))
+            for feature in recipe.sparse:
+                if found[feature.name] is None:
+                    found[feature.name] = file.holds_lists(feature.column)
+    except (InvalidValueError, MissingFileError, OSError):
+        return None
+    return [name for name in features if found[name]]
 
 
 def open_file(
     path: Path, kind: FileKind, wanted: WantedColumns, config: DataConfig, workers: Workers
 ) -> File:
-    shown = path.with_name(f"{npy.stem(path)}_*") if kind == "npy" else path
-    loader = FileLoader(shown, wanted.label, wanted.recipe, wanted.keys, partitions_of(path))
     if kind == "text":
-        return TextFile(loader, config, workers)
-    return npy.NpyFile(path, loader) if kind == "npy" else ParquetFile(loader)
+        return TextFile(_loader(path, path, wanted), config, workers)
+    return _open_binary(path, kind, wanted)
+
+
+def _open_binary(path: Path, kind: FileKind, wanted: WantedColumns) -> npy.NpyFile | ParquetFile:
+    if kind == "npy":
+        return npy.NpyFile(path, _loader(path, path.with_name(f"{npy.stem(path)}_*"), wanted))
+    return ParquetFile(_loader(path, path, wanted))
+
+
+def _loader(path: Path, shown: Path, wanted: WantedColumns) -> FileLoader:
+    return FileLoader(shown, wanted.label, wanted.recipe, wanted.keys, partitions_of(path))
+
+
+def _patterns(config: DataConfig) -> list[str]:
+    return [config.path] if isinstance(config.path, str) else config.path or [""]
+
+
+def _find_quietly(config: DataConfig) -> list[Path]:
+    """The files of `data.path`. Whoever reads them gets the warnings."""
+    with warnings.catch_warnings(action="ignore"):
+        return find_files("data.path", _patterns(config), config.format)
 
 
 class Files:

@@ -1,38 +1,62 @@
 """What a job's exports and deltas have in common."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from sharded_tbe.features.recipe import SourceKind
+from sharded_tbe.features.recipe import Recipe, SourceKind
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.data.batch import ids_by_feature
+from sharded_tbe.jobs.data.files import list_features, source_kind
 from sharded_tbe.jobs.data.recipes import recipe_for
 from sharded_tbe.serving.manifest import Manifest, StoredTable, TrainingFiles, Version
+
+
+class TrainedOn(NamedTuple):
+    """The `data` section that trained some weights, and what only its files could tell."""
+
+    data: DataConfig
+    kind: SourceKind
+    list_features: list[str] | None  # Those whose columns held lists, if that is known.
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        return cls(job.data, source_kind(job.data), list_features(job.data, job.feature_rows))
+
+    def recipe(self, features: Mapping[str, int]) -> Recipe:
+        """The recipe that reads rows from any source as training read its own."""
+        recipe = recipe_for(self.kind, self.data, features)
+        if self.list_features is None:
+            return recipe
+        sparse = tuple(
+            dataclasses.replace(feature, list_column=feature.name in self.list_features)
+            for feature in recipe.sparse
+        )
+        return dataclasses.replace(recipe, sparse=sparse)
 
 
 class SavedVersion(Version, frozen=True):
     """What a checkpoint keeps for its export: the version, and what the settings leave open."""
 
-    source_kind: SourceKind | None = None  # The first release did not record it.
+    # The first release recorded neither.
+    source_kind: SourceKind | None = None
+    list_features: list[str] | None = None
 
     @classmethod
-    def of(cls, version: Version, source_kind: SourceKind) -> Self:
-        return cls(**version.model_dump(), source_kind=source_kind)
+    def of(cls, version: Version, trained_on: TrainedOn) -> Self:
+        return cls(
+            **version.model_dump(),
+            source_kind=trained_on.kind,
+            list_features=trained_on.list_features,
+        )
 
     @property
     def version(self) -> Version:
-        return Version(**self.model_dump(exclude={"source_kind"}))
-
-
-class TrainedOn(NamedTuple):
-    """The `data` section that trained some weights, and the kind of source that it named."""
-
-    data: DataConfig
-    kind: SourceKind
+        return Version(**self.model_dump(include=set(Version.model_fields)))
 
 
 def job_manifest(
@@ -50,7 +74,7 @@ def job_manifest(
         precision=job.export.precision,
         features=list(job.features.items()),
         tables=tables,
-        recipe=recipe_for(trained_on.kind, data, job.feature_rows),
+        recipe=trained_on.recipe(job.feature_rows),
         dense_model=job.model.description,
         training_files=TrainingFiles(
             kind=trained_on.kind, **data.model_dump(include=set(TrainingFiles.model_fields))

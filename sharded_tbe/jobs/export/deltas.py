@@ -10,7 +10,6 @@ from sharded_tbe._util.ranks import on_first_rank, together
 from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
-from sharded_tbe.jobs.data.files import source_kind
 from sharded_tbe.jobs.divergence import check_dense_model
 from sharded_tbe.jobs.export.contents import SavedVersion, TrainedOn, job_manifest, used_rows
 from sharded_tbe.jobs.ranks import Ranks
@@ -34,7 +33,7 @@ class DeltaWriter:
     ) -> None:
         self._job, self._ranks, self._model = job, ranks, model
         self._shards = shards
-        self._trained_on = TrainedOn(job.data, source_kind(job.data))
+        self._trained_on = TrainedOn.of(job)
         self._folder = job.output_dir / "deltas"
         self._writes_deltas = job.export.delta_every is not None
         # A flag for each row that this rank's batches have used since the last version.
@@ -67,7 +66,7 @@ class DeltaWriter:
             if self._writes_deltas:
                 self._write(version)
             self._version, self._weights_differ = version, False
-        return SavedVersion.of(self._version, self._trained_on.kind).model_dump_json()
+        return SavedVersion.of(self._version, self._trained_on).model_dump_json()
 
     def _follow_deltas(self, version: Version) -> Version:
         """The last version that deltas lead to from `version`. Their rows count as changed.

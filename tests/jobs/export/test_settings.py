@@ -1,4 +1,5 @@
 import re
+import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,8 @@ import pytest
 from sharded_tbe.jobs.commands.export import export
 from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.jobs.config.changes import saved_data, shaping_settings
+from sharded_tbe.jobs.export.contents import SavedVersion
+from sharded_tbe.jobs.export.settings import checked_training_data
 from sharded_tbe.jobs.loading import load_job
 from sharded_tbe.serving.files import Snapshot
 from tests.serving.jobs import shop_job, shop_rows, write_csv
@@ -86,3 +89,52 @@ def test_the_recipe_outlives_the_files_that_decided_it(tmp_path):
 def test_the_data_section_is_rebuilt_from_a_checkpoints_settings(tmp_path):
     job = shop_job(tmp_path, "data.features={a.b: {missing: [0]}}", "data.synthetic.dense=2")
     assert saved_data(shaping_settings(job)) == job.data
+
+
+def small_job(folder, data):
+    (folder / "job.yaml").write_text(
+        f"{{device: cpu, output_dir: {folder}/run, tables: {{C1: {{rows: 9}}, C2: {{rows: 9}}}},"
+        f" data: {data}, export: {{eval_rows: 0, delta_every: 1}},"
+        " planner: {sample_batches: 0}, train: {tensorboard: false}}"
+    )
+    return load_job(folder / "job.yaml")
+
+
+def write_days(folder, kind):
+    """Data in which C2 holds lists, and so does C1 of the multi-hot `npy` files."""
+    folder.mkdir()
+    if kind == "parquet":
+        for day, lists in enumerate([[None] * 20, [[1, 2]] * 20]):
+            table = pa.table({"label": [0, 1] * 10, "c1": [3] * 20, "c2": lists})
+            pq.write_table(table, folder / f"{day}.parquet")
+    else:
+        for part, width in ("labels", 1), ("dense", 13):
+            np.save(folder / f"day_{part}.npy", np.ones((20, width), np.int32))
+        ids = {str(number): np.ones((20, number + 1), np.int32) for number in range(2)}
+        np.savez(folder / "day_sparse_multi_hot.npz", **ids)
+    return f"{{format: {kind}, path: {folder}}}"
+
+
+def list_columns(manifest):
+    return [feature.list_column for feature in manifest.recipe.sparse]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "npy", "synthetic"])
+def test_exports_and_deltas_record_which_columns_held_lists(tmp_path, kind):
+    data = "{synthetic: {rows: 40}, features: {C2: {ids_per_bag: 2}}}"
+    job = small_job(tmp_path, data if kind == "synthetic" else write_days(tmp_path / "days", kind))
+    train(job)
+    shutil.rmtree(tmp_path / "days", ignore_errors=True)
+    delta = Snapshot(max((tmp_path / "run/deltas").iterdir())).manifest
+    assert list_columns(manifest_of(job)) == list_columns(delta) == [kind == "npy", True]
+
+
+def test_the_files_tell_of_lists_if_a_checkpoint_does_not(tmp_path):
+    job = small_job(tmp_path, write_days(tmp_path / "days", "parquet"))
+    settings, saved = shaping_settings(job), SavedVersion.start()
+    assert checked_training_data(job, tmp_path, settings, saved).list_features == ["C2"]
+    (tmp_path / "days").rename(tmp_path / "moved")
+    with pytest.warns(UserWarning, match="does not record which columns held lists"):
+        assert checked_training_data(job, tmp_path, settings, saved).list_features is None
+    moved = small_job(tmp_path, f"{{format: parquet, path: {tmp_path}/moved}}")
+    assert checked_training_data(moved, tmp_path, settings, saved).list_features == ["C2"]

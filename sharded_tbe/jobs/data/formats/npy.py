@@ -111,6 +111,9 @@ class NpyFile:
         self._columns = {name: columns[names[place]] for name, place in places.items()}
         self._row_bytes = sum(array.shape[1] * array.dtype.itemsize for array in arrays)
 
+    def holds_lists(self, column: str) -> bool:
+        return column in self._columns and self._columns[column].place is None
+
     def sections(self) -> list[int]:
         return [self._rows]
 

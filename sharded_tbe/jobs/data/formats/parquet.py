@@ -64,14 +64,22 @@ class ParquetFile:
         self._dictionaries: list[str] = []
         self._groups: list[_RowGroup] = []
         with self._open() as file:
-            names, first = file.schema_arrow.names, 0
+            schema, first = file.schema_arrow, 0
             for number in range(file.num_row_groups):
                 group = file.metadata.row_group(number)
                 self._groups.append(_RowGroup(number, first, group.num_rows, group.total_byte_size))
                 first += group.num_rows
             self._dictionaries = _repetitive_columns(file.metadata)
-        places = loader.find_columns(names, loader.path)
-        self._names = {column: names[place] for column, place in places.items()}
+        places = loader.find_columns(schema.names, loader.path)
+        self._fields = {column: schema.field(place) for column, place in places.items()}
+        self._names = {column: field.name for column, field in self._fields.items()}
+
+    def holds_lists(self, column: str) -> bool | None:
+        """None for a column without a type, as pandas writes one that has only missing values."""
+        if column not in self._fields:  # A folder's name gives it.
+            return False
+        kind = self._fields[column].type
+        return None if pa.types.is_null(kind) else pa.types.is_nested(kind)
 
     def sections(self) -> list[int]:
         return [group.rows for group in self._groups]
