@@ -1,8 +1,10 @@
 """The HTTP endpoints."""
 
 import asyncio
+import logging
 import time
 from http import HTTPStatus
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -10,6 +12,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from sharded_tbe import __version__
+from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.server.access import Tokens
 from sharded_tbe.server.batching import Batcher, Query
@@ -141,6 +144,19 @@ class Admin:
         return await self.versions(request)
 
 
+class ConnectionLogger(logging.LoggerAdapter[InstanceLogger]):
+    """Takes aiohttp's own messages into the server's log.
+
+    aiohttp reports a request that it cannot parse or decompress as an error, with a traceback.
+    That is the client's mistake, and the client has been told.
+    """
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        if isinstance(kwargs.get("exc_info"), web.RequestPayloadError | HttpProcessingError):
+            level = logging.DEBUG
+        super().log(level, msg, *args, **kwargs)
+
+
 def build_app(
     state: ServerState, inference: Inference, admin: Admin, tokens: Tokens, metrics: Metrics
 ) -> web.Application:
@@ -210,7 +226,9 @@ def _reply_to_error(state: ServerState, request: web.Request, error: Exception) 
                 error.status, f"{request.method} {request.path}: {error.reason}", allowed
             )
         case web.RequestPayloadError() | HttpProcessingError() | ConnectionError():
-            return _refusal(HTTPStatus.BAD_REQUEST, f"the body cannot be read: {error}")
+            refusal = _refusal(HTTPStatus.BAD_REQUEST, f"the body cannot be read: {error}")
+            refusal.force_close()  # aiohttp closes the connection, so the client must not reuse it.
+            return refusal
     state.logger.error("%s %r failed", request.method, request.path, exc_info=error)
     message = f"an internal error; see the log of server {state.logger.uuid}"
     return _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, message)

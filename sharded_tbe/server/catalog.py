@@ -1,29 +1,18 @@
 """The exports and deltas on disk that a server may load."""
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from sharded_tbe._util.files import readable_folder
 from sharded_tbe.errors import MissingFileError, UserError
 from sharded_tbe.serving import files
 from sharded_tbe.serving.files import Snapshot
-from sharded_tbe.serving.manifest import MANIFEST, Version
+from sharded_tbe.serving.manifest import MANIFEST, Manifest, Version
 
 DELTAS = "deltas"  # What a job calls its folder of deltas.
-
-
-class Route(NamedTuple):
-    """A way to a version: an export, and then some deltas in order."""
-
-    export: Snapshot
-    chain: list[Path]  # All the deltas that follow the export. Its routes share this list.
-    length: int
-
-    @property
-    def deltas(self) -> list[Path]:
-        return self.chain[: self.length]
 
 
 class Catalog:
@@ -42,23 +31,32 @@ class Catalog:
     def newest_export(self) -> Snapshot:
         return Snapshot.of_export(self._export_folders()[-1])
 
+    def exports_to_start_with(self) -> list[Path]:
+        """The newest first. One that `_is_outrun` comes after all the others."""
+        exports = list(self._readable_exports())
+        outrun = {
+            export.path
+            for place, export in enumerate(exports)
+            if self._is_outrun(export.manifest, [older.manifest for older in exports[:place]])
+        }
+        return sorted(reversed(self._export_folders()), key=lambda folder: folder in outrun)
+
     def deltas_after(self, version: Version) -> list[Path]:
         """Raises if the folder shows that training has gone on without this model."""
         return files.deltas_to_apply(self.deltas, version) if self.deltas.is_dir() else []
 
-    def routes(self) -> dict[str, Route]:
-        """Each version that the files lead to, by name, from the newest export that does."""
-        routes: dict[str, Route] = {}
-        for folder in self._export_folders():
-            try:
-                export = Snapshot.of_export(folder)
-            except UserError:  # A damaged export must not stop an operator from leaving it.
-                continue
-            version = export.manifest.version
-            chain = self.chain(version)
-            names = [files.delta_name(version), *(delta.name for delta in chain)]
-            routes |= {name: Route(export, chain, length) for length, name in enumerate(names)}
-        return routes
+    def next_delta(self, version: Version) -> Path:
+        """Where the delta that follows `version` is, or would be."""
+        return self.deltas / files.delta_name(version.next(version.step))
+
+    def versions(self) -> list[str]:
+        """The name of each version that the files lead to."""
+        names = (name for export in self._readable_exports() for name in self._names_from(export))
+        return list(dict.fromkeys(names))
+
+    def exports_leading_to(self, name: str) -> list[Snapshot]:
+        """The exports that are that version, or have deltas up to it. The newest is first."""
+        return [each for each in self._readable_exports() if name in self._names_from(each)][::-1]
 
     def chain(self, version: Version) -> list[Path]:
         """The deltas that follow `version`, as far as none is missing."""
@@ -70,6 +68,37 @@ class Catalog:
                 break
             chain.append(path)
         return chain
+
+    def _names_from(self, export: Snapshot) -> list[str]:
+        version = export.manifest.version
+        return [files.delta_name(version), *(delta.name for delta in self.chain(version))]
+
+    def _is_outrun(self, export: Manifest, older: list[Manifest]) -> bool:
+        """Whether `export` refuses its next delta, and an older export leads on past that."""
+        version = export.version
+        if not self.next_delta(version).is_dir() or self._takes_deltas(export, version.number + 1):
+            return False
+        rivals = (other for other in older if other.version.model == version.model)
+        return any(self._takes_deltas(other, version.number + 1) for other in rivals)
+
+    def _takes_deltas(self, export: Manifest, number: int) -> bool:
+        """Whether deltas lead `export` to the version of that number, as far as manifests tell."""
+        version = export.version
+        with contextlib.suppress(UserError, OSError):
+            while version.number < number:
+                delta = Snapshot(self.next_delta(version))
+                delta.check_follows(version, export.precision, export.tables)
+                delta.check_matches(export)
+                if delta.manifest.version.number <= version.number:
+                    break
+                version = delta.manifest.version
+        return version.number >= number
+
+    def _readable_exports(self) -> Iterator[Snapshot]:
+        """A damaged manifest must not stop an operator from going to another export."""
+        for folder in self._export_folders():
+            with contextlib.suppress(UserError, OSError):
+                yield Snapshot.of_export(folder)
 
     def _export_folders(self) -> list[Path]:
         """At least one, with the newest last."""

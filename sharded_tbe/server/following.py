@@ -7,31 +7,24 @@ change runs on the model thread, between two batches.
 import contextlib
 import gc
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from sharded_tbe.errors import CapacityError, UserError
-from sharded_tbe.server.catalog import Catalog, Route
+from sharded_tbe.errors import CapacityError, InvalidValueError, UserError
+from sharded_tbe.server.catalog import Catalog
 from sharded_tbe.server.deployment import Deployment
-from sharded_tbe.server.metrics import Metrics, UpdateKind
+from sharded_tbe.server.metrics import Metrics
+from sharded_tbe.server.problems import Attempt, BehindError, Problems, file_stamps
 from sharded_tbe.server.refusals import ConflictError, NotFoundError
 from sharded_tbe.server.state import ServerState
 from sharded_tbe.serving.files import Snapshot
+from sharded_tbe.serving.manifest import Version
 from sharded_tbe.serving.scoring import checked_recipe
 
-RETRY_SECONDS = 300  # A folder that failed to load is tried again after this, or once it changes.
 _LISTED_VERSIONS = 5
-
-
-class _Attempt(NamedTuple):
-    """A failed attempt to load a folder."""
-
-    path: Path
-    files: frozenset[tuple[str, int, int, int]]
-    when: float
 
 
 class Follower:
@@ -44,42 +37,38 @@ class Follower:
         self._allow_import = allow_import
         self._log = state.logger
         self.is_pinned = False
-        self._problems: dict[UpdateKind, str] = {}
-        self._failed: dict[UpdateKind, _Attempt] = {}
+        self._problems = Problems(metrics, state.logger)
+        self._had_deltas_folder = True
 
     def start(self, pin: str | None) -> None:
-        """Load the first version. A damaged delta is no reason to fail, unless `pin` needs it."""
+        """Load the first version. Damage is no reason to fail while some export can be served."""
         catalog = self._catalog
+        self._log.info("watching %s for exports and %s for deltas", catalog.path, catalog.deltas)
+        self._warn_of_missing_deltas()
         if pin is None:
-            self._replace(catalog.newest_export(), self._catch_up)
+            skipped = self._load_first(catalog.exports_to_start_with(), self._prepare)
+            self._report_skipped(skipped)
+            self._catch_up()
         else:
             self.pin(pin)
-        self._log.info("watching %s for exports and %s for deltas", catalog.path, catalog.deltas)
 
     def poll(self) -> None:
         """Take what is new on disk. What cannot be taken is reported, and changes nothing."""
         if self.is_pinned or self._state.failure() is not None:
             return
-        with self._reporting("export"):
+        with self._problems.reporting("export"):
             export = self._catalog.newest_export()
             if export.manifest == self._current.export.manifest:
-                self._clear("export")
-            elif self._is_worth_trying("export", export.path):
-                with self._attempt("export", export.path):
-                    self._replace(export, self._catch_up)
-        self._catch_up(self._current)
+                self._problems.clear("export")
+            elif self._problems.is_worth_trying("export", export.path):
+                with self._problems.attempt("export", export.path):
+                    self._replace(export, self._prepare)
+        self._catch_up()
 
     def pin(self, name: str) -> None:
         """Move to the version `name`, forwards or back, and stay there."""
-        current = self._state.deployment
-        ahead = [] if current is None else self._catalog.chain(current.served.version)
-        names_ahead = [path.name for path in ahead]
         try:
-            if current is not None and name in names_ahead:
-                self._apply_all(current, ahead[: names_ahead.index(name) + 1])
-            elif current is None or name != current.served.name:
-                route = self._find_route(name)
-                self._replace(route.export, lambda loaded: self._apply_all(loaded, route.deltas))
+            skipped = self._move_to(name)
         except NotFoundError:
             raise
         except (UserError, OSError) as error:
@@ -87,6 +76,7 @@ class Follower:
             serving = "" if current is None else f". The server is at {current.served.name}"
             raise ConflictError(f"cannot pin version {name}: {error}{serving}") from None
         self._set_pinned(True)
+        self._report_skipped(skipped)
         self._log.info("pinned version %s", name)
 
     def unpin(self) -> None:
@@ -100,8 +90,8 @@ class Follower:
         return {
             "serving": self._current.served.name,
             "pinned": self.is_pinned,
-            "available": list(self._catalog.routes()),
-            "problems": dict(self._problems),
+            "available": self._catalog.versions(),
+            "problems": dict(self._problems.causes),
         }
 
     @property
@@ -112,19 +102,78 @@ class Follower:
     def _set_pinned(self, is_pinned: bool) -> None:
         self.is_pinned = is_pinned
         self._metrics.pinned.set(is_pinned)
-        for kind in list(self._problems):
-            self._clear(kind)
+        for kind in list(self._problems.causes):
+            self._problems.clear(kind)
 
-    def _find_route(self, name: str) -> Route:
-        """The name is only ever compared with those of the files, and is never part of a path."""
-        routes = self._catalog.routes()
-        if name not in routes:
-            newest = ", ".join(list(routes)[-_LISTED_VERSIONS:]) or "none"
+    def _warn_of_missing_deltas(self) -> None:
+        """Once for each time that the folder is found missing."""
+        has_folder = self._catalog.deltas.is_dir()
+        if self._had_deltas_folder and not has_folder:
+            self._log.warning(
+                "there is no folder at %s, so no deltas are followed until it appears. If "
+                "training writes them elsewhere, name that folder with --deltas",
+                self._catalog.deltas,
+            )
+        self._had_deltas_folder = has_folder
+
+    def _move_to(self, name: str) -> list[Attempt]:
+        """Serve that version, and return the exports that were tried in vain.
+
+        The name is only ever compared with those of the files, and is never part of a path.
+        """
+        current = self._state.deployment
+        if current is not None and name == current.served.name:
+            return []
+        exports = self._catalog.exports_leading_to(name)
+
+        def advance(deployment: Deployment) -> None:
+            for path in self._catalog.chain(deployment.served.version):
+                if deployment.served.name != name:
+                    self._apply(deployment, deployment.read_delta(path))
+            if deployment.served.name != name:
+                raise InvalidValueError(f"the deltas now end at {deployment.served.name}")
+
+        ahead = [] if current is None else self._catalog.chain(current.served.version)
+        if current is not None and name in (path.name for path in ahead):
+            try:
+                advance(current)
+                return []
+            except (UserError, OSError) as error:
+                exports = [each for each in exports if each.manifest != current.export.manifest]
+                if not exports or self._state.failure() is not None:
+                    raise
+                self._log.warning("the export that is served does not lead to %s: %s", name, error)
+        if not exports:
+            newest = ", ".join(self._catalog.versions()[-_LISTED_VERSIONS:]) or "none"
             raise NotFoundError(
                 f"no export and deltas on disk lead to version {name!r:.60}; the last that they "
                 f"lead to are {newest}"
             )
-        return routes[name]
+        return self._load_first([export.path for export in exports], advance)
+
+    def _load_first(
+        self, folders: Sequence[Path], advance: Callable[[Deployment], None]
+    ) -> list[Attempt]:
+        """Serve the first export that loads, and return those before it. The last may raise."""
+        skipped: list[Attempt] = []
+        for folder in folders[:-1]:
+            stamps = file_stamps(folder)
+            try:
+                self._replace(Snapshot.of_export(folder), advance)
+                return skipped
+            except Exception as error:
+                if self._state.failure() is not None or self._state.is_draining:
+                    raise
+                self._problems.log(f"cannot serve from {folder}, so another export is tried", error)
+                skipped.append(Attempt(folder, {folder: stamps}, time.monotonic(), str(error)))
+            gc.collect()  # Cycles may still hold the rows that were loaded.
+        self._replace(Snapshot.of_export(folders[-1]), advance)
+        return skipped
+
+    def _report_skipped(self, skipped: Sequence[Attempt]) -> None:
+        """The first is the one that should have been served."""
+        if skipped:
+            self._problems.record("export", skipped[0])
 
     def _replace(self, export: Snapshot, advance: Callable[[Deployment], None]) -> None:
         """Load an export beside the present one, `advance` it, and only then switch to it."""
@@ -147,6 +196,7 @@ class Follower:
                 f"one stays. Restart the server to load it alone. The cause: {error}"
             ) from None
         self._on_model_thread(self._switch, loaded)
+        self._problems.clear("delta")  # What the old export refused, this one may take.
         self._metrics.record_update("export")
         self._log.info("serving version %s from %s", loaded.served.name, export.path)
         gc.collect()  # Cycles may still hold the old export's memory.
@@ -156,69 +206,65 @@ class Follower:
         if old is not None:
             old.tables.close()
 
-    def _catch_up(self, deployment: Deployment) -> None:
-        """Apply deltas up to the newest, or up to the first that cannot be applied."""
-        with self._reporting("delta"):
-            for path in self._catalog.deltas_after(deployment.served.version):
-                if self._state.is_draining or not self._is_worth_trying("delta", path):
-                    return
-                with self._attempt("delta", path):
-                    self._apply_all(deployment, [path])
-            self._clear("delta")
+    def _prepare(self, loaded: Deployment) -> None:
+        """Bring a new export up to date. Raises if it is stuck behind the version being served."""
+        obstacle = self._apply_readable_deltas(loaded)
+        current, reached = self._state.deployment, loaded.served.version
+        if current is None or not _is_behind(reached, current.served.version):
+            return
+        behind = f"{loaded.export.path} gets only to {reached}, behind {current.served.version}"
+        if obstacle is not None:
+            raise BehindError(
+                f"{behind}, so the export that is served stays. The cause: {obstacle}",
+                needs=self._catalog.next_delta(reached),
+            )
+        self._log.warning("going back to older weights: %s, and no delta follows it", behind)
 
-    def _apply_all(self, deployment: Deployment, deltas: Sequence[Path]) -> None:
-        for path in deltas:
-            self._on_model_thread(self._apply, deployment, deployment.read_delta(path))
-            self._metrics.record_update("delta")
+    def _apply_readable_deltas(self, loaded: Deployment) -> str | None:
+        """Returns why the next cannot be read, if so. One that is applied only in part raises."""
+        try:
+            paths = self._catalog.deltas_after(loaded.served.version)
+        except (UserError, OSError) as error:
+            return str(error)
+        for path in paths:
+            if self._state.is_draining:
+                return "the server is stopping"
+            try:
+                apply = loaded.read_delta(path)
+            except Exception as error:
+                return str(error)
+            self._apply(loaded, apply)
+        return None
+
+    def _catch_up(self) -> None:
+        """Apply deltas up to the newest, or up to the first that cannot be applied."""
+        current = self._current
+        with self._problems.reporting("delta"):
+            self._warn_of_missing_deltas()
+            for path in self._catalog.deltas_after(current.served.version):
+                if self._state.is_draining or not self._problems.is_worth_trying("delta", path):
+                    return
+                with self._problems.attempt("delta", path):
+                    self._apply(current, current.read_delta(path))
+            self._problems.clear("delta")
 
     def _apply(self, deployment: Deployment, apply: Callable[[], None]) -> None:
-        try:
-            apply()
-        except Exception as error:
-            # The delta had passed its checks, so the weights may now be of two versions.
-            if deployment is self._state.deployment:
-                self._state.fail(f"a delta was applied only in part: {type(error).__name__}")
-            raise
+        def apply_or_fail() -> None:
+            try:
+                apply()
+            except Exception as error:
+                # The delta had passed its checks, so the weights may now be of two versions.
+                if deployment is self._state.deployment:
+                    self._state.fail(f"a delta was applied only in part: {type(error).__name__}")
+                raise
+
+        self._on_model_thread(apply_or_fail)
+        self._metrics.record_update("delta")
 
     def _on_model_thread(self, function: Callable[..., None], *arguments: Any) -> None:
         self._state.model_thread.submit(function, *arguments).result()
 
-    def _is_worth_trying(self, kind: UpdateKind, path: Path) -> bool:
-        failed = self._failed.get(kind)
-        if failed is None or time.monotonic() > failed.when + RETRY_SECONDS:
-            return True
-        return (failed.path, failed.files) != (path, _file_stamps(path))
 
-    @contextlib.contextmanager
-    def _attempt(self, kind: UpdateKind, path: Path) -> Iterator[None]:
-        """Remember the folder as it was, if the block fails to load it."""
-        stamps = _file_stamps(path)
-        try:
-            yield
-        except Exception:
-            self._failed[kind] = _Attempt(path, stamps, time.monotonic())
-            raise
-        self._clear(kind)
-
-    @contextlib.contextmanager
-    def _reporting(self, kind: UpdateKind) -> Iterator[None]:
-        """Turn the block's error into a line of the log and a metric, once for each error."""
-        try:
-            yield
-        except Exception as error:
-            if self._problems.get(kind) != str(error):
-                self._problems[kind] = str(error)
-                self._metrics.record_failed_update(kind)
-                is_bug = not isinstance(error, UserError | OSError)
-                self._log.error("cannot follow the %ss: %s", kind, error, exc_info=is_bug)
-
-    def _clear(self, kind: UpdateKind) -> None:
-        self._problems.pop(kind, None)
-        self._failed.pop(kind, None)
-        self._metrics.update_blocked.labels(kind).set(0)
-
-
-def _file_stamps(folder: Path) -> frozenset[tuple[str, int, int, int]]:
-    """Something that changes whenever a file in the folder does."""
-    stats = ((file.name, file.stat()) for file in folder.iterdir())
-    return frozenset((name, stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats)
+def _is_behind(version: Version, other: Version) -> bool:
+    is_earlier = (version.number, version.step) < (other.number, other.step)
+    return version.model == other.model and is_earlier

@@ -11,6 +11,7 @@ import torch
 from sharded_tbe._util.checks import check_choice, check_count, check_fraction
 from sharded_tbe._util.devices import resolve_device
 from sharded_tbe._util.launchers import TORCHRUN, Launch, find_launch, launched_ranks_per_host
+from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.server.sharding.follower import follow
 from sharded_tbe.server.sharding.group import Group
@@ -57,6 +58,8 @@ class HostingOptions:
 class TableHost(abc.ABC):
     """Loads exports. Several can be open at once, as while one replaces another."""
 
+    logger: InstanceLogger  # The rest of the server logs through it too, under the same uuid.
+
     @abc.abstractmethod
     def open(self, export: Path) -> ServedTables:
         """This may run on another thread beside lookups. `CapacityError` if there is no room."""
@@ -70,9 +73,9 @@ class _PlannedHost(TableHost):
     """Puts each export on a group's devices as the planner says."""
 
     def __init__(self, group: Group, options: HostingOptions) -> None:
-        self._group = group
+        self._group, self.logger = group, InstanceLogger()
         choices = Choices(options.sharding, options.placement, options.cache_fraction)
-        self._loader = Loader(group, choices, options.hbm, options.host)
+        self._loader = Loader(group, choices, options.hbm, options.host, self.logger)
 
     def open(self, export: Path) -> ServedTables:
         return self._loader.open(export)

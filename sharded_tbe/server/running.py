@@ -11,7 +11,7 @@ from aiohttp import web
 
 from sharded_tbe.errors import InvalidStateError, InvalidValueError
 from sharded_tbe.server.access import Tokens
-from sharded_tbe.server.app import Admin, Inference, build_app
+from sharded_tbe.server.app import Admin, ConnectionLogger, Inference, build_app
 from sharded_tbe.server.batching import Batcher
 from sharded_tbe.server.catalog import Catalog
 from sharded_tbe.server.following import Follower
@@ -63,6 +63,7 @@ class Server:
         self._runner = web.AppRunner(
             build_app(state, inference, admin, options.tokens, metrics),
             access_log=None,
+            logger=ConnectionLogger(state.logger),
             handler_cancellation=True,
             shutdown_timeout=_CLOSE_SECONDS,
         )

@@ -1,6 +1,5 @@
 """What the parts of a server share: what it serves, and whether it can."""
 
-from sharded_tbe._util.log import InstanceLogger
 from sharded_tbe.server.deployment import Deployment
 from sharded_tbe.server.hosting import TableHost
 from sharded_tbe.server.refusals import UnavailableError
@@ -12,7 +11,7 @@ class ServerState:
 
     def __init__(self, host: TableHost) -> None:
         self.host = host
-        self.logger = InstanceLogger()
+        self.logger = host.logger
         self.model_thread = Worker("model")
         self.deployment: Deployment | None = None
         self.is_draining = False

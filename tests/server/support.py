@@ -146,6 +146,7 @@ class WatchedHost(TableHost):
 
     def __init__(self, host):
         self._host, self.cause, self.error = host, None, None
+        self.logger = host.logger
         self.may_open, self.may_pool = threading.Event(), threading.Event()
         self.may_open.set()
         self.may_pool.set()

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import logging
+import re
 import shutil
 import threading
+from unittest import mock
 
 import aiohttp
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.testing import assert_allclose
 
 from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.server.access import Tokens
+from sharded_tbe.server.deployment import Deployment
 from sharded_tbe.server.hosting import HostingOptions
 from sharded_tbe.serving import export_tables
 from tests.server.support import Answer, encode, serving, tensors, wait_until
@@ -229,6 +232,141 @@ def test_a_batch_that_runs_during_a_swap_ends_on_the_old_export(toy, tmp_path):
         assert server.first.result().version == version
         assert_allclose(server.first.result().outputs["prediction"], expected, atol=1e-5)
         wait_until(lambda: server.infer("predict", ROWS).status == 404)
+
+
+def warnings_of(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+
+
+def export_aside(toy, path, precision):
+    """Export the present weights, and leave the deltas in their precision."""
+    newest = toy.newest
+    toy.export(path, precision)
+    toy.newest = newest
+    return path
+
+
+@pytest.mark.parametrize("fault", ["precision", "damaged", "missing"])
+def test_a_new_export_that_is_stuck_behind_leaves_the_old_one(tmp_path, fault):
+    toy, exports = Toy(), tmp_path / "exports"
+    toy.export(exports / "v1")
+    toy.train(tmp_path / "deltas")
+    export_aside(toy, tmp_path / "new", "int4" if fault == "precision" else "fp16")
+    needed = toy.train(tmp_path / "deltas")
+    toy.train(tmp_path / "deltas")
+    with serving(exports, tokens=ADMIN) as server:
+        if fault == "damaged":
+            damage(needed)
+        elif fault == "missing":
+            needed.rename(tmp_path / "aside")
+        (tmp_path / "new").rename(exports / "v2")
+        wait_until(lambda: server.metric("update_blocked", kind="export") == 1)
+        assert list(problems(server)) == ["export"]
+        assert re.search("step 10.*behind.*step 30.*stays", problems(server)["export"])
+        toy.train(tmp_path / "deltas")
+        check_serves(server, toy.version, toy.predict(ROWS))
+        assert (server.metric("updates_total", kind="export"), server.host.open_tables) == (1, 1)
+
+        if fault == "damaged":
+            damage(needed)  # The second flip mends it.
+        elif fault == "missing":
+            (tmp_path / "aside").rename(needed)
+        else:
+            toy.export(exports / "v2")
+        wait_until(lambda: server.metric("updates_total", kind="export") == 2)
+        check_serves(server, toy.version, toy.predict(ROWS))
+        assert not problems(server)
+
+
+def test_a_restart_and_a_pin_get_past_an_export_that_refuses_its_deltas(tmp_path):
+    toy, exports = Toy(), tmp_path / "exports"
+    toy.export(exports / "v1")
+    stuck = toy.train(tmp_path / "deltas").name
+    export_aside(toy, exports / "v2", "int4")
+    toy.train(tmp_path / "deltas")
+    with serving(exports, tokens=ADMIN) as server:
+        assert server.version() == toy.version
+        wait_until(lambda: "holds fp16 rows" in problems(server).get("export", ""))
+        for name in (stuck, toy.version):
+            assert pin(server, name).json["serving"] == name
+        check_serves(server, toy.version, toy.predict(ROWS))
+
+
+def test_older_weights_that_no_delta_follows_are_served_with_a_warning(toy, tmp_path, caplog):
+    older = toy.version, toy.predict(ROWS)
+    toy.train(tmp_path / "unwatched")
+    toy.export(tmp_path / "exports" / "v1")
+    with serving(tmp_path / "exports") as server:
+        (tmp_path / "export").rename(tmp_path / "exports" / "v2")
+        check_serves(server, *older)
+    assert "going back to older weights" in warnings_of(caplog)[-1]
+
+
+def test_a_new_export_with_half_a_delta_is_not_served(toy, tmp_path):
+    before, other = (toy.version, toy.predict(ROWS)), Toy(seed=1)
+    other.export(tmp_path / "new")
+    other.train(tmp_path / "deltas")
+    breaks = mock.Mock(side_effect=RuntimeError("half way"))
+    with (
+        mock.patch.object(Deployment, "read_delta", return_value=breaks),
+        serving(tmp_path / "export", tokens=ADMIN) as server,
+    ):
+        (tmp_path / "export").rename(tmp_path / "old")
+        (tmp_path / "new").rename(tmp_path / "export")
+        wait_until(lambda: problems(server).get("export") == "half way")
+        check_serves(server, *before)
+
+
+def test_a_delta_that_the_old_export_refused_is_applied_to_the_new_one(toy, tmp_path):
+    export_aside(toy, tmp_path / "exports" / "v1", "int4")
+    toy.train(tmp_path / "deltas")
+    with serving(tmp_path / "exports", tokens=ADMIN) as server:
+        assert "holds fp16 rows" in problems(server)["delta"]
+        (tmp_path / "export").rename(tmp_path / "exports" / "v2")
+        check_serves(server, toy.version, toy.predict(ROWS))
+        assert not problems(server)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize("file", ["table-0000-00000.safetensors", "dense.safetensors"])
+def test_a_start_falls_back_from_damaged_exports(tmp_path, caplog, file, is_pinned):
+    toy, exports = Toy(), tmp_path / "exports"
+    for name in ("v1", "v2", "v3"):
+        toy.export(exports / name)
+        toy.train(tmp_path / "deltas")
+    whole = (exports / "v3" / file).read_bytes()
+    (exports / "v3" / file).write_bytes(whole[:-1])
+    (exports / "v2" / "manifest.json").write_text("{")
+    options = {"pin": toy.version if is_pinned else None, "tokens": ADMIN}
+    with serving(exports, **options) as server:
+        check_serves(server, toy.version, toy.predict(ROWS))
+        cause = f"{exports / 'v3' / file} is truncated or damaged"
+        assert cause in problems(server)["export"] and cause in caplog.text
+        assert (server.metric("update_blocked", kind="export"), server.host.open_tables) == (1, 1)
+        if not is_pinned:
+            (exports / "v3" / file).write_bytes(whole)
+            wait_until(lambda: server.metric("update_blocked") == 0)
+            assert server.metric("updates_total", kind="export") == 2
+    for name in ("v1", "v3"):
+        (exports / name / file).write_bytes(b"")
+    with pytest.raises(InvalidValueError, match="damaged"), serving(exports, **options):
+        pass
+
+
+def test_a_missing_folder_of_deltas_is_a_warning(tmp_path, caplog):
+    toy = Toy()
+    export = toy.export(tmp_path / "exports" / "v1")
+    toy.train(tmp_path / "deltas")
+    with serving(export, deltas=tmp_path / "deltas"):
+        assert not warnings_of(caplog)
+    watched, newest = tmp_path / "exports" / "deltas", toy.version
+    with serving(export) as server:
+        (warning,) = warnings_of(caplog)
+        assert f"no folder at {watched}" in warning and "--deltas" in warning
+        (tmp_path / "deltas").rename(watched)
+        check_serves(server, newest, toy.predict(ROWS))
+        watched.rename(tmp_path / "deltas")
+        wait_until(lambda: warnings_of(caplog) == [warning, warning])
 
 
 def test_mistakes_at_the_start(toy, tmp_path):

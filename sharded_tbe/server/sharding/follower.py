@@ -21,10 +21,11 @@ _PARTING_SECONDS = 2.0
 
 def follow(holder: Holder, network: Network, timeout: float) -> None:
     """Serve until rank 0 has stopped. Raises if it dies, hangs, or finds that another rank has."""
+    logger = InstanceLogger()
     lanes = [
         threading.Thread(
             target=_serve_lane,
-            args=[holder, network, lane],
+            args=[holder, network, lane, logger],
             name=f"sharded-tbe-{lane.name.lower()}",
             daemon=True,
         )
@@ -32,7 +33,7 @@ def follow(holder: Holder, network: Network, timeout: float) -> None:
         if lane != Lane.HEARTBEATS
     ]
     with _ignoring_stop_signals():
-        InstanceLogger().info("process %d holds shards on %s", os.getpid(), holder.device)
+        logger.info("process %d holds shards on %s", os.getpid(), holder.device)
         for thread in lanes:
             thread.start()
         try:
@@ -56,24 +57,26 @@ def _answer_heartbeats(network: Network, timeout: float) -> None:
             raise
 
 
-def _serve_lane(holder: Holder, network: Network, lane: Lane) -> None:
+def _serve_lane(holder: Holder, network: Network, lane: Lane, logger: InstanceLogger) -> None:
     try:
         while True:
             command = network.receive(LEADER, lane)(FOREVER)
-            network.send(LEADER, lane, _answer(holder, command), command.answer_bytes)(FOREVER)
+            answer = _answer(holder, command, logger)
+            network.send(LEADER, lane, answer, command.answer_bytes)(FOREVER)
+            del answer  # Its tensors would otherwise be kept until the next command.
     except Exception as error:
         # Unless the network has failed already, this rank cannot go on.
         network.hang_up(f"{type(error).__name__}: {error}")
 
 
-def _answer(holder: Holder, command: Message) -> Message:
+def _answer(holder: Holder, command: Message, logger: InstanceLogger) -> Message:
     try:
         return holder.answer(command)
     except Exception as error:
         if isinstance(error, torch.AcceleratorError) and isinstance(command.body, Pool):
             raise  # After a kernel has faulted, only a new process can use the GPU.
         if not isinstance(error, UserError):
-            InstanceLogger().exception("%s failed", type(command.body).__name__)
+            logger.exception("%s failed", type(command.body).__name__)
         return Message(Failed.of(error))
 
 

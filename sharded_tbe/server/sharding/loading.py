@@ -55,14 +55,20 @@ class _WholeTables(LocalTables):
 class Loader:
     """Opens exports on a group of holders, one at a time and within their budgets."""
 
-    def __init__(self, group: Group, choices: Choices, hbm: int | None, host: int | None) -> None:
-        self._group, self._choices = group, choices
+    def __init__(
+        self,
+        group: Group,
+        choices: Choices,
+        hbm: int | None,
+        host: int | None,
+        logger: InstanceLogger,
+    ) -> None:
+        self._group, self._choices, self._logger = group, choices, logger
         answers = group.tell(range(group.size), messages.Describe()).values()
         holders = [answer.body for answer in answers if isinstance(answer.body, messages.Memory)]
         self._budgets = Budgets(holders, hbm, host)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
-        self._logger = InstanceLogger()
 
     def open(self, path: Path) -> ServedTables:
         with self._lock:

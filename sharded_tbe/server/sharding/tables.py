@@ -73,6 +73,8 @@ class ShardedTables(ServedTables):
     def read_delta(self, path: Path) -> Callable[[], None]:
         delta = Snapshot(path)
         self._check_follows(delta)
+        # A shard sees only its own features, and so cannot tell that their order has changed.
+        delta.check_matches(self._export.manifest)
         dense, source = delta.dense(), Source.of(delta)
         self._group.tell(self._holders, messages.ReadDelta(export=self._number, source=source))
 

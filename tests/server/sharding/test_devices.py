@@ -1,5 +1,6 @@
 """Several devices in one process. Naming one device several times stands in for them."""
 
+import json
 import logging
 import shutil
 import threading
@@ -14,7 +15,7 @@ from sharded_tbe.errors import CapacityError, InvalidValueError
 from sharded_tbe.server.hosting import HostingOptions, table_host
 from sharded_tbe.server.sharding.budgets import Footprint, ShardSize, stored_row_bytes
 from sharded_tbe.server.sharding.views import ShardRows, ShardView, Source, Span, find_ids
-from sharded_tbe.serving import Lookup, export_tables
+from sharded_tbe.serving import Lookup, export_delta, export_tables
 from sharded_tbe.serving.files import Snapshot, list_deltas
 from tests.server.sharding.support import (
     Model,
@@ -168,6 +169,22 @@ def test_a_delta_out_of_turn_is_refused(model, tmp_path):
         with pytest.raises(InvalidValueError, match="out of order"):
             apply_again()
         assert (tables.version.number, host.failure()) == (1, None)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_delta_with_another_order_of_features_is_refused(tmp_path, count, sharding):
+    weights = oracle.random_weights({"a": (9, 4), "b": (9, 4)})
+    export = export_tables(tmp_path / "export", weights)
+    delta = export_delta(tmp_path / "deltas", weights, {"a": torch.arange(3)}, after=export)
+    manifest = json.loads((delta / "manifest.json").read_text())
+    manifest["features"].reverse()
+    (delta / "manifest.json").write_text(json.dumps(manifest))
+    with (
+        hosted(count, sharding=sharding) as host,
+        pytest.raises(InvalidValueError, match="not trained as the export was: features"),
+    ):
+        host.open(export).read_delta(delta)
 
 
 def test_no_lookup_mixes_versions(model):
