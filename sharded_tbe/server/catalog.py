@@ -39,7 +39,8 @@ class Catalog:
             for place, export in enumerate(exports)
             if self._is_outrun(export.manifest, [older.manifest for older in exports[:place]])
         }
-        return sorted(self._export_folders()[::-1], key=lambda folder: folder in outrun)
+        newest_first = self._export_folders()[::-1]
+        return sorted(newest_first, key=lambda folder: folder in outrun)
 
     def deltas_after(self, version: Version) -> list[Path]:
         """Raises if the folder shows that training has gone on without this model."""
