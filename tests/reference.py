@@ -89,6 +89,15 @@ def lars(o, w, g, s, t):
     return w - s["momentum"]
 
 
+def ftrl(o, w, g, s, t):
+    s["sum"] += g * g
+    rate = o.lr / (o.beta + s["sum"].sqrt())
+    z = s["penalty"] + g - w / rate
+    w = -torch.nn.functional.softshrink(z, o.l1) / (1 / rate + o.l2)
+    s["penalty"] = z + w / rate
+    return w
+
+
 RULES = {
     "SGD": sgd,
     "Adagrad": adagrad,
@@ -99,6 +108,7 @@ RULES = {
     "LAMB": lamb,
     "PartialRowwiseLAMB": lamb,
     "LARS": lars,
+    "FTRL": ftrl,
 }
 
 

@@ -47,6 +47,7 @@ OPTIMIZERS = {
     "lamb": optim.LAMB(**_MOMENTS),
     "partial lamb": optim.PartialRowwiseLAMB(**_MOMENTS),
     "lars": optim.LARS(0.5, eta=0.1, momentum=0.8, weight_decay=0.1),
+    "ftrl": optim.FTRL(0.1, beta=0.05, l1=0.3, l2=0.2),
 }
 
 

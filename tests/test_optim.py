@@ -52,7 +52,53 @@ def test_torch_optim_agrees_when_every_row_is_used(device, name, peer):
     assert_close(tbe.get_optimizer_state(), states)
 
 
-@pytest.mark.parametrize("name", ["lamb", "partial lamb", "lars"])
+@pytest.mark.parametrize("l1, l2", [(0, 0), (1.5, 0), (0, 2), (1.5, 2)])
+def test_ftrl_is_the_published_algorithm_under_a_changing_rate(device, l1, l2):
+    beta = 0.3
+    tbe = TableBatchedEmbedding(
+        [Table("t", 6, 5)], optim.FTRL(beta=beta, l1=l1, l2=l2), device=device
+    )
+    w = tbe.split_embedding_weights()[0].cpu().double()
+    z, squares, last_inverse_rate = torch.zeros_like(w), torch.zeros_like(w), torch.zeros_like(w)
+    generator = torch.Generator().manual_seed(0)
+    for lr in [0.1, 0.5, 0.5, 0.2, 0.05, 0.3]:
+        g = torch.randn(6, 5, generator=generator)
+        tbe.set_learning_rate(lr)
+        tbe(torch.arange(6, device=device), torch.arange(7, device=device)).backward(g.to(device))
+        squares += g * g
+        inverse_rate = (beta + squares.sqrt()) / lr
+        z += g - (inverse_rate - last_inverse_rate) * w
+        w = torch.where(z.abs() <= l1, 0, (z.sign() * l1 - z) / (inverse_rate + l2))
+        last_inverse_rate = inverse_rate
+    trained = tbe.split_embedding_weights()[0].cpu()
+    assert_close(trained, w)
+    assert torch.equal(trained == 0, w == 0)
+    assert (trained == 0).any() == (l1 > 0)
+
+
+def test_ftrl_without_penalties_is_torchs_adagrad(device):
+    tbe = make_module(device, "mixed", optim.FTRL(0.1, beta=0.01))
+    reference = Reference(tbe)
+    optimizer = torch.optim.Adagrad(reference.weights, 0.1, eps=0.01)
+    for seed in range(10):
+        batch = random_batch(seed, device)
+        assert_close(batch.train(tbe), batch.train(reference))
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_close(tbe.split_embedding_weights(), reference.weights)
+
+
+def test_ftrl_at_a_rate_of_zero_moves_no_weight(device):
+    tbe = make_module(device, "hbm", OPTIMIZERS["ftrl"])
+    random_batch(0, device).train(tbe)
+    before = [weights.clone() for weights in tbe.split_embedding_weights()]
+    tbe.set_learning_rate(0)
+    random_batch(0, device).train(tbe)
+    assert_same(tbe.split_embedding_weights(), before)
+    assert all(value.isfinite().all() for value in snapshot(tbe).values())
+
+
+@pytest.mark.parametrize("name", ["lamb", "partial lamb", "lars", "ftrl"])
 def test_zero_rows_and_zero_gradients_give_no_nan(device, name):
     tbe = make_module(device, "hbm", OPTIMIZERS[name])
     tbe.split_embedding_weights()[0].zero_()
@@ -92,6 +138,7 @@ def test_the_step_can_be_set(device):
         (optim.LAMB(), {"exp_avg": (5, 4), "exp_avg_sq": (5, 4)}),
         (optim.PartialRowwiseLAMB(), {"exp_avg": (5, 4), "exp_avg_sq": (5,)}),
         (optim.LARS(), {"momentum": (5, 4)}),
+        (optim.FTRL(), {"sum": (5, 4), "penalty": (5, 4)}),
     ],
 )
 def test_state_is_named_and_starts_at_zero(device, optimizer, shapes):
@@ -109,6 +156,9 @@ def test_state_is_named_and_starts_at_zero(device, optimizer, shapes):
         (lambda: optim.SGD(max_gradient=-1), "max_gradient"),
         (lambda: optim.Adagrad(eps=-1), "eps"),
         (lambda: optim.Adam(beta1=1), "beta1"),
+        (lambda: optim.FTRL(beta=0), "beta"),
+        (lambda: optim.FTRL(l1=-1), "l1"),
+        (lambda: optim.FTRL(l2=math.nan), "l2"),
         (lambda: optim.RowwiseAdagrad(weight_decay_mode="l1"), "weight_decay_mode"),
         (lambda: make_module("cpu").set_learning_rate(math.nan), "lr|learning"),
     ],

@@ -1,11 +1,13 @@
-"""Optimizers that are fused into the backward pass. Their formulas are FBGEMM's."""
+"""Optimizers that are fused into the backward pass. Those that FBGEMM has use its formulas."""
 
 from sharded_tbe.optim.adagrad import Adagrad, CounterRowwiseAdagrad, RowwiseAdagrad
 from sharded_tbe.optim.adam import LAMB, Adam, PartialRowwiseAdam, PartialRowwiseLAMB
 from sharded_tbe.optim.base import Optimizer
+from sharded_tbe.optim.ftrl import FTRL
 from sharded_tbe.optim.sgd import LARS, SGD
 
 __all__ = [
+    "FTRL",
     "LAMB",
     "LARS",
     "SGD",
@@ -28,6 +30,7 @@ _BUILT_IN = (
     LAMB,
     PartialRowwiseLAMB,
     LARS,
+    FTRL,
 )
 BY_CONFIG_NAME: dict[str, type[Optimizer]] = {str(kind.config_name): kind for kind in _BUILT_IN}
 BY_FBGEMM_NAME: dict[str, type[Optimizer]] = {

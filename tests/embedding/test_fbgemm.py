@@ -99,7 +99,7 @@ def test_50_steps_in_every_placement(device, placement, pooling):
     check_against_peer(tbe, map(random_batch, range(50)), pooling=pooling)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "ftrl"])
 def test_every_optimizer_with_mixed_dims(device, name):
     optimizer = OPTIMIZERS[name]
     if device == "cpu" and not KINDS[type(optimizer)].startswith("EXACT"):
