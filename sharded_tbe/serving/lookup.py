@@ -37,6 +37,15 @@ class _PendingDelta(NamedTuple):
     parts: list[NewRows]
 
 
+class _RequestFormat(InputFormat):
+    """A lookup's weights get no gradient, so unlike training's they may be counts or a mask."""
+
+    def _check_sample_weights(self, weights: Any, ids: int) -> None:
+        if isinstance(weights, Tensor) and torch.can_cast(weights.dtype, torch.int64):
+            weights = weights.float()
+        super()._check_sample_weights(weights, ids)
+
+
 class Lookup(nn.Module):
     """The tables of the export at `path`, on `device`, where they stay.
 
@@ -99,7 +108,7 @@ class Lookup(nn.Module):
             counts_faults=bounds_check != "ignore",
             device=self.device,
         )
-        self._format = InputFormat(len(tables), self.features, options.pooled)
+        self._format = _RequestFormat(len(tables), self.features, options.pooled)
         self._width = sum(self.feature_dims) if options.pooled else self.feature_dims[0]
         self._served, self._precision = manifest.version, manifest.precision
         self._manifest = manifest

@@ -124,6 +124,30 @@ def test_bad_offsets_are_repaired_and_counted(export, where, offsets):
     assert given.tolist() == offsets
 
 
+@pytest.mark.parametrize("offsets", [[1, 1, 2, 3, 4], [0, 1, 2, 3, 3]])
+def test_bad_offsets_at_the_ends_leave_no_id_of_a_sequence_out(export, where, offsets):
+    lookup, (user, item) = Lookup(export, pooling="none", **where), stored(export).values()
+    output = lookup(torch.tensor([1, 2, 3, 4]), torch.tensor(offsets))
+    close(output, torch.cat([user[1:3], item[3:5]]))
+    assert sum(lookup.bounds_errors().values()) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64, torch.float64])
+def test_weights_may_have_any_real_type(export, where, dtype):
+    indices, offsets = random_request([300, 40], 5)
+    weights = (torch.arange(len(indices)) % 3).to(dtype)
+    expected = pooled(list(stored(export).values()), ["sum"] * 2, indices, offsets, weights.float())
+    close(Lookup(export, **where)(indices, offsets, weights), expected)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int4"])
+def test_the_weight_of_an_id_without_a_row_is_not_used(tmp_path, where, precision):
+    path = export_tables(tmp_path / "e", WEIGHTS, precision, keep={"item": torch.tensor([5])})
+    weights, (user, item) = torch.tensor([2, torch.nan, torch.inf, 3]), stored(path).values()
+    output = Lookup(path, **where)(torch.tensor([7, -1, 4, 5]), torch.tensor([0, 2, 4]), weights)
+    close(output, torch.cat([2 * user[7], 3 * item[5]])[None])
+
+
 def test_chosen_features_and_keyed_jagged_tensors(export, where):
     jagged = pytest.importorskip("torchrec").KeyedJaggedTensor.from_lengths_sync(
         ["user", "unused", "item"],
@@ -143,6 +167,13 @@ def test_weights_given_beside_a_keyed_jagged_tensor_count(export, where):
     lookup, item = Lookup(export, features=["item"], **where), stored(export)["item"]
     close(lookup(jagged), 2 * item[1:3])
     close(lookup(jagged, per_sample_weights=torch.tensor([5.0, 5.0])), 5 * item[1:3])
+
+
+def test_a_keyed_jagged_tensor_may_have_counts_as_weights(export, where):
+    jagged = pytest.importorskip("torchrec").KeyedJaggedTensor.from_lengths_sync(
+        ["item"], torch.tensor([1, 2]), torch.tensor([1, 1]), weights=torch.tensor([2, 2])
+    )
+    close(Lookup(export, features=["item"], **where)(jagged), 2 * stored(export)["item"][1:3])
 
 
 def test_merging_a_request(tmp_path, where):

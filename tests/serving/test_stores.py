@@ -18,6 +18,7 @@ from tests.serving.oracle import pooled, random_request, random_weights, stored
 @pytest.mark.slow
 def test_the_kernels_pass_under_the_interpreter():
     names = "mixed_widths or admitted or bad_ids or bad_offsets or log_follows or catching_up"
+    names += " or without_a_row"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", "-k", names, Path(__file__).parent],
         env=os.environ | {"TRITON_INTERPRET": "1"},

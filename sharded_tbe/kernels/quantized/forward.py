@@ -128,6 +128,7 @@ class _Fetched(NamedTuple):
 
     codes: Tile
     header: Tile
+    live: Tile  # Whether the id stands for a row.
     is_bad: Tile
     was_on_host: Tile
 
@@ -162,7 +163,7 @@ def _fetch(
     location = locate(buffers, source.table, row, live)
     words = load_words(buffers, location, live, source.feature.words, source.word, features.bits)
     was_on_host = live & (location.tier == HOST)
-    return _Fetched(words.codes, words.header, bad.to(tl.int32), was_on_host.to(tl.int32))
+    return _Fetched(words.codes, words.header, live, bad.to(tl.int32), was_on_host.to(tl.int32))
 
 
 @triton.jit
@@ -196,6 +197,8 @@ def _add_ids(
 def _add_rows(sums: _Sums, rows: _Fetched, weights: Tile, BITS: tl.constexpr) -> _Sums:
     scale, bias = scale_and_bias(rows.header, BITS)
     if weights is not None:
+        # The weight of padding may be anything, and NaN times a row of zeros is not zero.
+        weights = tl.where(rows.live[:, None], weights, 0.0)
         scale, bias = scale * weights, bias * weights
     fields = ()
     for field in tl.static_range(WORD_BITS // BITS):

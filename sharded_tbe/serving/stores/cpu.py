@@ -81,7 +81,8 @@ class CpuStore(RowStore):
         ids = request.indices.numpy()
         offsets = self._checked_offsets(ids, request.offsets.numpy())
         if not self.options.pooled:
-            out[: offsets[0]] = out[offsets[-1] :] = 0
+            # Every id has a line of the output, so the features together cover all of them.
+            offsets = np.concatenate([[0], offsets[1:-1], [len(ids)]])
         for run in self._runs:
             step = max(1, _BLOCK_VALUES // (request.size * run.dim))
             for first in run.features[::step]:
@@ -106,7 +107,11 @@ class CpuStore(RowStore):
         if not self.options.pooled:
             out[span] = self._sum(run.dim, rows, np.arange(len(rows) + 1), None)
             return
-        weights = None if request.sample_weights is None else request.sample_weights[span]
+        weights = None
+        if request.sample_weights is not None:
+            # The weight of padding may be anything, and NaN times the row of zeros is not zero.
+            given = request.sample_weights.numpy()[span]
+            weights = torch.from_numpy(np.where(rows == _NO_ROW, np.float32(0), given))
         sums = self._sum(run.dim, rows, offsets, weights)
         if (is_mean := self._is_mean[features]).any():
             divisors = np.where(is_mean.repeat(size), np.diff(offsets).clip(min=1), 1)
