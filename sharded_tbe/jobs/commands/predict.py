@@ -74,17 +74,18 @@ def predict(export_path: Path, source: str, output: Path, options: PredictOption
         cache_fraction=options.cache_fraction,
         allow_import=options.allow_import,
     )
+    schema = pa.schema([*((key, files.key_type(key)) for key in keys), (PREDICTION, pa.float32())])
     rows = 0
 
     def scored() -> Iterator[pa.RecordBatch]:
         nonlocal rows
+        yield pa.RecordBatch.from_pylist([], schema)  # The first batch sets the output's types.
         for inputs, kept in with_progress(batches, "Scoring"):
             rows += len(inputs.dense)
             yield pa.record_batch(kept | scorer.score(tables, inputs))
 
-    fields = [*((key, pa.string()) for key in keys), (PREDICTION, pa.float32())]
     with closing(files.batches(BATCH_ROWS)) as batches:
-        write_predictions(output, scored(), schema_if_empty=pa.schema(fields))
+        write_predictions(output, scored(), schema_if_empty=schema)
     return rows
 
 

@@ -5,12 +5,18 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from sharded_tbe.features.recipe import FileKind, Recipe
 from sharded_tbe.jobs.config.data import DataConfig
 from sharded_tbe.jobs.data.files import open_file
 from sharded_tbe.jobs.data.formats import npy, parquet
-from sharded_tbe.jobs.data.formats.base import KeyedConversion, KeyedInputs, WantedColumns
+from sharded_tbe.jobs.data.formats.base import (
+    KeyedConversion,
+    KeyedInputs,
+    WantedColumns,
+    plain_type,
+)
 from sharded_tbe.jobs.data.paths import data_bytes
 from sharded_tbe.jobs.data.pool import workers_for
 from sharded_tbe.jobs.data.rows import NO_END
@@ -30,6 +36,15 @@ class UnlabelledFiles:
         self._files = [
             open_file(path, _kind_of(path), wanted, config, self._workers) for path in paths
         ]
+
+    def key_type(self, key: str) -> pa.DataType:
+        """A type for a key's values in all of the files. It is text if theirs have no other."""
+        schemas = [pa.schema([(key, plain_type(file.column_type(key)))]) for file in self._files]
+        try:
+            (common,) = pa.unify_schemas(schemas, promote_options="permissive").types
+        except (pa.ArrowTypeError, pa.ArrowInvalid):
+            return pa.string()
+        return pa.string() if pa.types.is_null(common) else common
 
     def batches(self, max_rows: int) -> Generator[KeyedInputs, None, None]:
         """One pass. The workers stay only a few batches ahead, so its memory is bounded."""

@@ -163,6 +163,31 @@ def test_keys_reach_a_csv_unchanged(shop, run):
     assert np.array_equal(found, Predictor(shop[1], "cpu").predict(rows)["prediction"])
 
 
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ([pa.array([7]), pa.array(["007"])], pa.array(["7", "007"])),
+        ([pa.array([7]), "007"], pa.array(["7", "007"])),
+        ([pa.array([None]), pa.array([7])], pa.array([None, 7])),
+        ([pa.array([7], pa.int8()), pa.array([2**40])], pa.array([7, 2**40])),
+        ([pa.array([7]), pa.array([0.5])], pa.array([7, 0.5])),
+        ([pa.array(["a"]).dictionary_encode(), "b"], pa.array(["a", "b"])),
+        ([pa.array([], pa.int64())], pa.array([], pa.int64())),
+    ],
+)
+def test_a_key_gets_a_type_that_holds_its_values_in_every_file(shop, run, parts, expected):
+    Path("in").mkdir()
+    Path("in/empty.csv").touch()
+    for number, keys in enumerate(parts):
+        if isinstance(keys, str):
+            write_csv(Path(f"in/{number}.csv"), unlabelled(1) | {"order": [keys]})
+        else:
+            table = pa.table(unlabelled(1)).drop_columns("order")[: len(keys)]
+            pq.write_table(table.append_column("order", keys), f"in/{number}.parquet")
+    assert not run(shop[1], "in", "--keep=order")
+    assert pq.read_table("out.parquet")["order"].combine_chunks().equals(expected)
+
+
 def test_text_is_read_as_the_job_read_it_unless_told_otherwise(run, tmp_path):
     def german(rows):
         return rows | {"price": [price.replace(".", ",") for price in rows["price"]]}
@@ -178,8 +203,14 @@ def test_text_is_read_as_the_job_read_it_unless_told_otherwise(run, tmp_path):
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_a_row_without_values_counts_unless_it_lacks_its_key_too(shop, run, quoting):
-    rows = {name: [values[0], "", "", values[1]] for name, values in unlabelled(2).items()}
+@pytest.mark.parametrize("empty", ["", "  "])
+@pytest.mark.parametrize("has_trailing_delimiter", [False, True])
+def test_a_row_without_values_counts_unless_it_lacks_its_key_too(
+    shop, run, quoting, empty, has_trailing_delimiter
+):
+    rows = {name: [values[0], empty, empty, values[1]] for name, values in unlabelled(2).items()}
+    if has_trailing_delimiter:
+        rows[""] = [""] * 4
     rows["order"][1] = "7"
     assert not run(shop[1], write_csv(Path("keyed.csv"), rows, quoting=quoting))
     keyed = written()

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.features.arrays import BadValueError, decoded, reading_column
+from sharded_tbe.features.arrays import BadValueError, reading_column
 from sharded_tbe.features.columns import find_column, fold
 from sharded_tbe.features.convert import ModelInputs, convert
 from sharded_tbe.features.numbers import to_labels
@@ -80,7 +80,7 @@ class FileLoader:
 
     def load_with_keys(self, selection: Selection) -> KeyedInputs:
         with self._reading([selection]) as raw:
-            keys = {key: _without_dictionaries(raw[key]) for key in self.keys}
+            keys = {key: raw[key].cast(plain_type(raw[key].type)) for key in self.keys}
             return KeyedInputs(convert(self.recipe, raw), keys)
 
     def describe(self, selection: Selection) -> str:
@@ -124,6 +124,9 @@ class File(Protocol):
 
     loader: FileLoader
 
+    def column_type(self, column: str) -> pa.DataType:
+        """The type of a wanted column's raw values. One that a folder's name gives is text."""
+
     def sections(self) -> list[int]:
         """The rows in each stretch that is best decoded from its start."""
 
@@ -136,10 +139,8 @@ def is_consecutive(numbers: np.ndarray) -> bool:
     return numbers[-1] - numbers[0] + 1 == len(numbers)
 
 
-def _without_dictionaries(column: pa.Array) -> pa.Array:
-    """The same values. A reader chooses dictionaries for its own speed, file by file."""
-    kind = column.type
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    """`kind` without dictionaries, which a reader chooses for its own speed, file by file."""
     if pa.types.is_large_list(kind) or pa.types.is_list(kind):
-        items = kind.value_type
-        return column.cast(pa.list_(items.value_type if pa.types.is_dictionary(items) else items))
-    return decoded(column)
+        return pa.list_(plain_type(kind.value_type))
+    return kind.value_type if pa.types.is_dictionary(kind) else kind

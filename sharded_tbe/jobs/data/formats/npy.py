@@ -114,6 +114,13 @@ class NpyFile:
     def holds_lists(self, column: str) -> bool:
         return column in self._columns and self._columns[column].place is None
 
+    def column_type(self, column: str) -> pa.DataType:
+        if column not in self._columns:
+            return pa.string()
+        array, place = self._columns[column]
+        items = pa.from_numpy_dtype(array.dtype)
+        return pa.list_(items, array.shape[1]) if place is None else items
+
     def sections(self) -> list[int]:
         return [self._rows]
 

@@ -81,6 +81,9 @@ class ParquetFile:
         kind = self._fields[column].type
         return None if pa.types.is_null(kind) else pa.types.is_nested(kind)
 
+    def column_type(self, column: str) -> pa.DataType:
+        return self._fields[column].type if column in self._fields else pa.string()
+
     def sections(self) -> list[int]:
         return [group.rows for group in self._groups]
 

@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from sharded_tbe.errors import InvalidValueError
@@ -53,6 +54,9 @@ class TextFile:
         """Text that changes with the file, and with any setting that its extents depend on."""
         settings = zlib.crc32(ascii((self._header, self._encoding)).encode())
         return f"{self.loader.path.resolve()} {self.size} {self._status.st_mtime_ns} {settings}"
+
+    def column_type(self, column: str) -> pa.DataType:
+        return pa.string() if self._header else pa.null()
 
     def sections(self) -> list[int]:
         assert self.extents is not None

@@ -66,6 +66,8 @@ def read_header(loader: FileLoader, config: DataConfig) -> TextHeader | None:
         names, start = header.cells, header.end
     places = loader.find_columns(names, f"{loader.path}, line {header.start.line}")
     is_criteo = config.format == "criteo" and len(header.cells) == len(CRITEO_COLUMNS)
+    # A delimiter at the end of each line adds a column without a name, which is no key.
+    other_columns = set(map(fold, names)) - set(map(fold, loader.recipe.columns)) - {""}
     dialect = Dialect(
         delimiter=header.delimiter,
         width=len(header.cells),
@@ -76,7 +78,7 @@ def read_header(loader: FileLoader, config: DataConfig) -> TextHeader | None:
         quotes=config.quotes,
         layout=_CRITEO_LAYOUT if is_criteo else "",
         # With only features in a file, a line without values is a row that lacks all of them.
-        drops_empty_rows=loader.label is None and len(names) > len(loader.recipe.columns),
+        drops_empty_rows=loader.label is None and bool(other_columns),
     )
     return TextHeader(dialect, start)
 

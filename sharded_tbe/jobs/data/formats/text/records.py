@@ -116,8 +116,8 @@ def find_records(data: bytes, dialect: Dialect) -> Records:
     lengths = np.diff(bounds)
     check_length(int(lengths.max()), int(lengths.argmax()))
     if dialect.drops_empty_rows:
-        # Only a line this short can be empty, even with a pair of quotes in each cell.
-        is_row &= lengths > dialect.width * (3 if has_quotes(data, dialect) else 1)
+        may_be_empty = rf'^[ "\x{ord(dialect.delimiter):02x}]*\n$'
+        is_row &= ~to_numpy(pc.match_substring_regex(spans_of(data, bounds), may_be_empty))
     lines, stops, stop = len(lengths), np.arange(1, len(bounds)), 0
     for line in np.flatnonzero(~is_row & (lengths > 1)).tolist():
         if line < stop:
@@ -199,7 +199,7 @@ def _is_row(cells: list[str], record: bytes, line: int, dialect: Dialect) -> boo
         cause = f"a value has text or spaces outside its quotes: remove them. {_QUOTES_HINT}"
         raise BadLineError(line, cause)
     if dialect.drops_empty_rows:
-        return any(cells)
+        return any(cell.strip(" ") for cell in cells)
     if dialect.label is None or cells[dialect.label].lstrip(" ").startswith(tuple(LABEL_STARTS)):
         return True
     values = (cells[place].strip() for place in dialect.places)
