@@ -79,13 +79,12 @@ def predict(export_path: Path, source: str, output: Path, options: PredictOption
 
     def scored() -> Iterator[pa.RecordBatch]:
         nonlocal rows
-        yield pa.RecordBatch.from_pylist([], schema)  # The first batch sets the output's types.
         for inputs, kept in with_progress(batches, "Scoring"):
             rows += len(inputs.dense)
             yield pa.record_batch(kept | scorer.score(tables, inputs))
 
     with closing(files.batches(BATCH_ROWS)) as batches:
-        write_predictions(output, scored(), schema_if_empty=schema)
+        write_predictions(output, schema, scored())
     return rows
 
 

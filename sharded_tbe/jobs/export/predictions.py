@@ -1,11 +1,11 @@
 """The file that `sharded-tbe predict` writes, a batch at a time."""
 
 import csv
-import itertools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from sharded_tbe._util.files import replacing_file
@@ -27,21 +27,26 @@ def check_output(path: Path, inputs: list[Path]) -> None:
         raise ExistingFileError(f"--output: will not replace {path}, which is one of the inputs")
 
 
-def write_predictions(path: Path, batches: Batches, schema_if_empty: pa.Schema) -> None:
+def write_predictions(path: Path, schema: pa.Schema, batches: Batches) -> None:
     """`path` appears whole, or stays as it was."""
     with replacing_file(path.resolve()) as partial:
-        first = next(batches, pa.RecordBatch.from_pylist([], schema_if_empty))
-        _WRITERS[path.suffix.lower()](partial, first.schema, itertools.chain([first], batches))
+        _WRITERS[path.suffix.lower()](partial, schema, batches)
 
 
 def _write_csv(path: Path, schema: pa.Schema, batches: Batches) -> None:
     # Arrow's own writer would put every key in quotes.
     as_text = pa.schema([(name, pa.large_string()) for name in schema.names])
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(schema.names)
+        plain = csv.writer(file, lineterminator="\n")
+        quoting_all = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+        plain.writerow(schema.names)
         for batch in batches:
             text = _cast(batch, as_text, "cannot be written as CSV. Write a .parquet file")
+            # Readers end a line at a carriage return, which `csv` does not quote by itself.
+            has_return = any(
+                pc.any(pc.match_substring(each, "\r")).as_py() for each in text.columns
+            )
+            writer = quoting_all if has_return else plain
             writer.writerows(zip(*(column.to_pylist() for column in text.columns), strict=True))
 
 
@@ -50,7 +55,7 @@ def _write_parquet(path: Path, schema: pa.Schema, batches: Batches) -> None:
         group: list[pa.RecordBatch] = []
         size = 0
         for batch in batches:
-            group.append(_cast(batch, schema, "has another type than in the first file"))
+            group.append(_cast(batch, schema, "has another type than in other files"))
             size += batch.nbytes
             if size >= ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))

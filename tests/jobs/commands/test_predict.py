@@ -152,6 +152,14 @@ def test_many_files_and_blocks_keep_their_order(shop, run, monkeypatch, processe
     assert_allclose(written(), predict_in_torch(shop[0]), atol=FP16)
 
 
+def test_a_key_with_a_carriage_return_stays_in_its_row(shop, run):
+    keys = ["one", "two\rlines"]
+    pq.write_table(pa.table(unlabelled(2) | {"order": keys}), "in.parquet")
+    assert not run(shop[1], "in.parquet", "--keep=order", output="out.csv")
+    with open("out.csv", newline="", encoding="utf-8") as file:
+        assert [line[0] for line in csv.reader(file)] == ["order", *keys]
+
+
 def test_keys_reach_a_csv_unchanged(shop, run):
     keys = ["007", " a ", "NA", "", "1e5", 'say "hi", twice', "two\nlines", "\xe9"]
     rows = unlabelled(len(keys)) | {"order": keys}
