@@ -1,6 +1,7 @@
 """Finds values that are not finite, before they can take the place of good ones on the disk."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,9 @@ from sharded_tbe.checkpoint import TableShard
 from sharded_tbe.errors import InvalidValueError
 
 CHUNK_VALUES = 2**24
+
+# For each dense model, the names of the tensors that were not finite when it was built.
+_ALLOWED: WeakKeyDictionary[nn.Module, frozenset[str]] = WeakKeyDictionary()
 
 
 def diverged(finding: str) -> InvalidValueError:
@@ -23,13 +27,14 @@ def check_tables(shards: Iterable[TableShard], step: int) -> None:
                 raise _not_finite(f"the {name} of table {shard.name!r}", step)
 
 
+def allow_initial_values(model: nn.Module) -> None:
+    """Take what is not finite in a new model, such as a mask or padding, to be so on purpose."""
+    _ALLOWED[model] = frozenset(_suspect_tensors(model))
+
+
 def check_dense_model(model: nn.Module, step: int) -> None:
-    for name, parameter in model.named_parameters():
-        if not _is_finite(parameter):
-            raise _not_finite(f"the dense model's {name}", step)
-    # A buffer such as an attention mask may hold infinities on purpose.
-    for name, buffer in model.named_buffers():
-        if buffer.isnan().any():
+    for name in _suspect_tensors(model):
+        if name not in _ALLOWED.get(model, ()):
             raise _not_finite(f"the dense model's {name}", step)
 
 
@@ -38,6 +43,12 @@ def check_optimizer(optimizer: torch.optim.Optimizer, step: int) -> None:
         for name, values in state.items():
             if isinstance(values, Tensor) and not _is_finite(values):
                 raise _not_finite(f"the dense optimizer's {name}", step)
+
+
+def _suspect_tensors(model: nn.Module) -> Iterator[str]:
+    yield from (name for name, each in model.named_parameters() if not _is_finite(each))
+    # A forward pass may put infinities into a buffer on purpose, as into an attention mask.
+    yield from (name for name, each in model.named_buffers() if each.isnan().any())
 
 
 def _not_finite(what: str, step: int) -> InvalidValueError:

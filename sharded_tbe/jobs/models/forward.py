@@ -1,10 +1,26 @@
 """The one forward pass of a dense model, for training, evaluation, exports and planning."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.models.building import checked_logits
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, and then give each of its modules the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train()  # A model may override this to undo more of `eval` than the flags.
+        for module, was_training in modes:
+            module.training = was_training
 
 
 class DenseForward:

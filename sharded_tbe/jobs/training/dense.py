@@ -46,10 +46,10 @@ class DenseTrainer:
         self._job, self._ranks = job, ranks
         self._forward = DenseForward(job, ranks.device, autocast=job.train.precision == "bfloat16")
         self._step_gradients: list[Tensor | None] = []
+        # A built-in model has no buffers, and uses all of its parameters in every batch.
+        self._ranks_may_differ = ranks.size > 1 and not job.model.is_built_in
         if ranks.size > 1:
             replicas.copy_from_first_rank([*model.parameters(), *model.buffers()])
-            saved = model.state_dict().keys()
-            self._saved_buffers = [name for name, _ in model.named_buffers() if name in saved]
 
         self._uses_graphs = self._choose_graphs()
         loss = self._loss
@@ -77,6 +77,12 @@ class DenseTrainer:
             result = self._full_gradients(*inputs)
         else:
             result = self._gradients(self._loss, *inputs)
+        if self._ranks_may_differ:
+            replicas.copy_from_first_rank(list(self.model.buffers()))
+            of_sums, *of_parameters = replicas.with_missing_gradients(
+                [sums, *self._parameters], [result.of_sums, *result.of_parameters], self._ranks
+            )
+            result = BatchGradients(result.loss, of_sums, of_parameters)
         if self._job.train.accumulate == 1:
             self._step_gradients = result.of_parameters
         else:
@@ -87,12 +93,7 @@ class DenseTrainer:
     def finish_step(self) -> None:
         gradients, self._step_gradients = self._step_gradients, []
         if self._ranks.size > 1:
-            # A parameter that this rank has not used may have a gradient on another.
-            for number, parameter in enumerate(self._parameters):
-                if gradients[number] is None and parameter.requires_grad:
-                    gradients[number] = torch.zeros_like(parameter)
             replicas.average_over_ranks([each for each in gradients if each is not None])
-            replicas.copy_from_first_rank(list(map(self.model.get_buffer, self._saved_buffers)))
         self._update(*gradients)
 
     def logits(self, batch: Batch, sums: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from sharded_tbe.jobs.ranks import Ranks
+
 
 def copy_from_first_rank(tensors: Sequence[Tensor]) -> None:
     _in_flat_buffers(tensors, lambda flat: dist.broadcast(flat, src=0))
@@ -17,6 +19,22 @@ def copy_from_first_rank(tensors: Sequence[Tensor]) -> None:
 
 def average_over_ranks(tensors: Sequence[Tensor]) -> None:
     _in_flat_buffers(tensors, lambda flat: dist.all_reduce(flat.div_(dist.get_world_size())))
+
+
+def with_missing_gradients(
+    tensors: Sequence[Tensor], gradients: Sequence[Tensor | None], ranks: Ranks
+) -> list[Tensor | None]:
+    """The `gradients` of `tensors`, with zeros for each that only other ranks have.
+
+    One that no rank has stays None, since zeros would still decay a weight and apply its momentum.
+    The ranks agree on the CPU, so none waits for its device.
+    """
+    has_gradient = torch.tensor([each is not None for each in gradients], dtype=torch.uint8)
+    on_any_rank = ranks.maximum(has_gradient).tolist()
+    return [
+        torch.zeros_like(tensor) if gradient is None and is_needed else gradient
+        for tensor, gradient, is_needed in zip(tensors, gradients, on_any_rank, strict=True)
+    ]
 
 
 @torch.no_grad()

@@ -32,7 +32,8 @@ def checkpoint_bytes(trainer: Trainer) -> int:
         for tensor in (shard.weight, *shard.state.values())
     )
     parameters = sum(parameter.nbytes for parameter in trainer.model.parameters())
-    buffers = sum(buffer.nbytes for buffer in trainer.model.buffers())
+    saved = trainer.model.state_dict().keys()
+    buffers = sum(buffer.nbytes for name, buffer in trainer.model.named_buffers() if name in saved)
     dense = parameters * (1 + trainer.job.optimizer.dense.states) + buffers
     return sum(trainer.ranks.gather(own_tables)) + dense
 

@@ -13,6 +13,7 @@ from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.jobs.data import Batch
 from sharded_tbe.jobs.engines.base import Engine
 from sharded_tbe.jobs.metrics import ClickMetrics, Metrics
+from sharded_tbe.jobs.models.forward import evaluating
 from sharded_tbe.jobs.ranks import Ranks
 from sharded_tbe.jobs.training.dense import DenseTrainer
 from sharded_tbe.jobs.training.seeding import derive_seed
@@ -90,11 +91,10 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> Metrics:
         metrics = ClickMetrics()
-        self.model.eval()
-        for batch in self.prefetched(itertools.islice(batches, self.job.train.eval_batches)):
-            logits = self.dense.logits(batch.on_device, self.engine.lookup(batch.prepared))
-            metrics.update(logits, batch.on_device.labels[: len(logits)])
-        self.model.train()
+        with evaluating(self.model):
+            for batch in self.prefetched(itertools.islice(batches, self.job.train.eval_batches)):
+                logits = self.dense.logits(batch.on_device, self.engine.lookup(batch.prepared))
+                metrics.update(logits, batch.on_device.labels[: len(logits)])
         return metrics.compute(self.ranks)
 
     def _start(self, batch: Batch) -> PrefetchedBatch:
