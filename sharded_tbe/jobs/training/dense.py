@@ -52,6 +52,7 @@ class DenseTrainer:
             replicas.copy_from_first_rank([*model.parameters(), *model.buffers()])
 
         self._uses_graphs = self._choose_graphs()
+        self._first_buffers = dict(model.named_buffers())
         loss = self._loss
         if job.train.compile:
             loss = torch.compile(loss, dynamic=False, options=COMPILER_OPTIONS)  # type: ignore
@@ -157,7 +158,16 @@ class DenseTrainer:
         def on_failure(cause: str) -> None:
             self._note_eager(what, f"it could not be captured ({cause})")
 
-        return Replayed(function, on_failure) if self._uses_graphs else function
+        if not self._uses_graphs:
+            return function
+        return Replayed(function, on_failure, self._replaced_buffer)
+
+    def _replaced_buffer(self) -> str | None:
+        """A graph would go on reading a buffer's old memory after the model has replaced it."""
+        for name, buffer in self.model.named_buffers():
+            if buffer is not self._first_buffers.get(name):
+                return f"the model assigns to its buffer {name}; change it in place"
+        return None
 
     def _note_eager(self, what: str, reason: str) -> None:
         self.notices.append(f"No CUDA graph for {what}: {reason}")

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 # The first call compiles kernels and creates state. The second may still differ from later ones.
 WARM_UP_CALLS = 2
+# Each graph keeps its own memory. A model that branches has countless sets of gradients.
+MAX_GRAPHS = 8
 
 
 class _Captured(NamedTuple):
@@ -29,11 +31,17 @@ class Replayed(Generic[T]):
     """`function`, with a graph for each set of shapes that recurs.
 
     A graph keeps the tensors that it was captured with, and later ones are copied into those. The
-    tensors of a result last until the next call. If a capture fails, `on_failure` gets the reason
-    and the function runs eagerly from then on.
+    tensors of a result last until the next call. If a capture fails, or `obstacle` gives a reason
+    against it, `on_failure` gets the reason and nothing more is captured.
     """
 
-    def __init__(self, function: Callable[..., T], on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., T],
+        on_failure: Callable[[str], None],
+        obstacle: Callable[[], str | None],
+    ) -> None:
+        self._obstacle = obstacle
         self._function = function
         self._on_failure = on_failure
         self._has_failed = False
@@ -60,14 +68,21 @@ class Replayed(Generic[T]):
             with _waiting_forbidden():
                 return self._function(*inputs)
 
+        if len(self._captured) == MAX_GRAPHS:
+            return self._give_up(f"its inputs come in more than {MAX_GRAPHS} sets of shapes")
+        if reason := self._obstacle():
+            return self._give_up(reason)
         # A graph has a pool of its own, and cannot use what the warm-up has left in torch's cache.
         torch.cuda.empty_cache()
         try:
             self._captured[shapes] = _Captured(capture(work), inputs)
         except Exception as error:  # An error that is not the capture's comes again, eagerly.
-            self._has_failed = True
             cause, _, _ = str(error).strip().partition("\n")
-            self._on_failure(cause)
+            self._give_up(cause)
+
+    def _give_up(self, reason: str) -> None:
+        self._has_failed = True
+        self._on_failure(reason)
 
 
 @contextmanager

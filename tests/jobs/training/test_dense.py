@@ -1,11 +1,15 @@
 """The dense model's part of a step: replayed, compiled or eager, and on several ranks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
 from sharded_tbe.jobs.commands.train import train
 from sharded_tbe.jobs.config.optimizers import DenseOptimizerConfig
+from sharded_tbe.jobs.training import replay
+from sharded_tbe.jobs.training.dense import DenseTrainer
 from tests.jobs.commands.test_train import CLOSE, OURS, assert_matches_torch, on, torchrun
 from tests.jobs.support import records, saved_weights, small_job, write_config
 from tests.support import assert_close, assert_same
@@ -32,6 +36,8 @@ class Net(nn.Module):
             dense.sum().item()
         elif self.waits == "event":
             torch.cuda.current_stream().record_event().synchronize()
+        if self.waits == "assigns":
+            self.batches = self.batches.clone()
         self.batches += self.training
         inputs = torch.cat([dense, pooled.mul_(2)], 1)
         return self.layers(inputs) + self.signs((dense[:, 0] > 0).long())
@@ -91,6 +97,30 @@ def test_a_graph_that_is_asked_for_on_a_cpu_draws_a_line(tmp_path, capsys):
     assert "CUDA graph" not in capsys.readouterr().out
     train(small_job(tmp_path / "b", "train.max_steps=1", "train.graph=true"))
     assert "CUDA graphs need a GPU" in capsys.readouterr().out
+
+
+def test_a_model_that_replaces_a_buffer_is_not_captured(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(DenseTrainer, "_choose_graphs", lambda self: True)
+    weights, _ = trained(tmp_path, NET, "model.options={waits: assigns}", "train.max_steps=5")
+    assert weights["dense.batches"] == 5
+    output = capsys.readouterr().out
+    for what in "dense model", "evaluation":
+        assert f"{what}: it could not be captured (the model assigns to its buffer" in output
+
+
+def test_the_number_of_graphs_is_bounded(monkeypatch):
+    graphs, reasons = [], []
+
+    def capture(work):
+        graphs.append(SimpleNamespace(replay=lambda: "replayed"))
+        return graphs[-1]
+
+    monkeypatch.setattr(replay, "capture", capture)
+    function = replay.Replayed(lambda _: "eager", reasons.append, lambda: None)
+    for _ in range(replay.WARM_UP_CALLS + 1):
+        results = [function(torch.zeros(size)) for size in range(replay.MAX_GRAPHS + 2)]
+    assert results == ["replayed"] * replay.MAX_GRAPHS + ["eager"] * 2
+    assert (len(graphs), len(reasons)) == (replay.MAX_GRAPHS, 1)
 
 
 @pytest.mark.slow
