@@ -75,6 +75,8 @@ class CompiledEntry:
             flat_sizes,
             shape,
             self._dtype,
+            # The compiler merges equal calls, which would lose an update. It never merges these.
+            torch.empty(1, device="cpu"),
             torch.is_grad_enabled() and (learns_weights or leaf.requires_grad),
             learns_weights,
             # Compiled code runs without autocast, so only the trace can see it.
@@ -97,6 +99,7 @@ def _forward(
     flat_sizes: Sequence[int] | None,
     shape: Sequence[int],
     dtype: torch.dtype,
+    unique: Tensor,
     needs_backward: bool,
     learns_weights: bool,
     under_fp16: bool,
@@ -133,6 +136,7 @@ def _forward_shapes(
     flat_sizes: Sequence[int] | None,
     shape: Sequence[int],
     dtype: torch.dtype,
+    unique: Tensor,
     *flags: bool,
 ) -> tuple[Tensor, Tensor]:
     return indices.new_empty(shape, dtype=dtype), handle.new_empty(1)

@@ -105,6 +105,16 @@ def test_two_lookups_are_two_updates(device, learnt, recomputed):
     assert_close(run(lambda function: whole(function, "inductor")), run(eager))
 
 
+def test_two_equal_lookups_are_not_merged_into_one_update(device):
+    def run(wrap):
+        tbe, batch = make_module(device, "mixed"), random_batch(0, device)
+        wrap(lambda: (batch.forward(tbe) + batch.forward(tbe)).sin().sum())().backward()
+        assert tbe.step == 2
+        return snapshot(tbe)
+
+    assert_close(run(lambda function: whole(function, "inductor")), run(eager))
+
+
 def test_a_pass_for_other_gradients_and_a_frozen_module_train_nothing(device):
     tbe, batch = make_module(device, "mixed", ADAM), random_batch(0, device)
     dense, before = torch.ones(40, device=device, requires_grad=True), snapshot(tbe)
