@@ -120,6 +120,8 @@ def _dense_bytes(job: Job, batch_size: int, hardware: Hardware) -> int:
     activations = {}
 
     def record(tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided:
+            return tensor  # It has no one storage. As a rule it is a constant, such as a graph.
         storage = tensor.untyped_storage()
         if storage.data_ptr() not in parameters:
             activations[storage.data_ptr()] = storage.nbytes()

@@ -83,6 +83,15 @@ class Masked(Plain):
         return super().forward(dense, pooled)
 
 
+class Mixing(Plain):
+    def __init__(self, dense_inputs, dims):
+        super().__init__(dense_inputs, dims)
+        self.register_buffer("graph", torch.eye(sum(dims.values())).to_sparse(), persistent=False)
+
+    def forward(self, dense, pooled):
+        return super().forward(dense, torch.sparse.mm(self.graph, pooled.T).T)
+
+
 def model(kind):
     return f"model={{type: '{__name__}:{kind.__name__}'}}"
 
@@ -108,6 +117,11 @@ def test_two_ranks_share_buffers_and_train_as_one_whatever_each_uses(tmp_path, a
 def test_a_lazy_model_trains_and_resumes_as_plain_torch_does(tmp_path):
     train(small_job(tmp_path, model(Lazy), "train.max_steps=3"))
     train(job := small_job(tmp_path, model(Lazy)))
+    assert_matches_torch(job)
+
+
+def test_a_model_that_multiplies_by_a_sparse_buffer_is_planned_and_trained(tmp_path):
+    train(job := small_job(tmp_path, model(Mixing)))
     assert_matches_torch(job)
 
 
