@@ -37,6 +37,7 @@ def run_command(folder, overrides, file_limit):
     from sharded_tbe.cli import main
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under `nohup`.
     if file_limit:
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
     with (folder / "stderr").open("w") as sys.stderr:
