@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import get_args
 
+import pyarrow as pa
+
 from sharded_tbe.errors import InvalidValueError, MissingFileError
 from sharded_tbe.features.recipe import FileKind, SourceKind
 from sharded_tbe.jobs.config.data import DataConfig
@@ -39,12 +41,14 @@ def source_kind(config: DataConfig) -> SourceKind:
     return kind_of(first, config)
 
 
-def list_features(config: DataConfig, features: Mapping[str, int]) -> list[str] | None:
+def list_features(
+    kind: SourceKind, config: DataConfig, features: Mapping[str, int]
+) -> list[str] | None:
     """The features whose columns hold lists, or None if the files that would tell are gone.
 
-    The first file in which a column has a type decides. Text is no list, even if it is split.
+    The first file in which a column has a type decides: pandas gives none to a column of only
+    missing values. Text is no list, even if it is split.
     """
-    kind = source_kind(config)
     if kind == "synthetic":
         return [name for name in features if config.feature(name).ids_per_bag > 1]
     if kind == "text":
@@ -58,8 +62,9 @@ def list_features(config: DataConfig, features: Mapping[str, int]) -> list[str] 
                 break
             file = _open_binary(path, kind, WantedColumns(config.label, recipe))
             for feature in recipe.sparse:
-                if found[feature.name] is None:
-                    found[feature.name] = file.holds_lists(feature.column)
+                column_type = file.column_type(feature.column)
+                if found[feature.name] is None and not pa.types.is_null(column_type):
+                    found[feature.name] = pa.types.is_nested(column_type)
     except (InvalidValueError, MissingFileError, OSError):
         return None
     return [name for name in features if found[name]]

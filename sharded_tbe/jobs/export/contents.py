@@ -25,7 +25,8 @@ class TrainedOn(NamedTuple):
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return cls(job.data, source_kind(job.data), list_features(job.data, job.feature_rows))
+        kind = source_kind(job.data)
+        return cls(job.data, kind, list_features(kind, job.data, job.feature_rows))
 
     def recipe(self, features: Mapping[str, int]) -> Recipe:
         """The recipe that reads rows from any source as training read its own."""

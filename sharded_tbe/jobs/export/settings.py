@@ -30,9 +30,10 @@ def checked_training_data(
         if not _MAY_DIFFER.fullmatch(change.key):
             raise _of_another_model(checkpoint, str(change))
     data = saved_data(settings)
-    trained_on = TrainedOn(data, saved.source_kind or source_kind(data), saved.list_features)
-    if trained_on.list_features is None:
-        trained_on = trained_on._replace(list_features=list_features(data, job.feature_rows))
+    kind, lists = saved.source_kind or source_kind(data), saved.list_features
+    if lists is None:
+        lists = list_features(kind, data, job.feature_rows)
+    trained_on = TrainedOn(data, kind, lists)
     if (job.data.format, job.data.path) != (data.format, data.path):
         given = TrainedOn.of(job)
         if difference := first_difference(_meaning(job, trained_on), _meaning(job, given)):

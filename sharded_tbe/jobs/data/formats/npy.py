@@ -111,9 +111,6 @@ class NpyFile:
         self._columns = {name: columns[names[place]] for name, place in places.items()}
         self._row_bytes = sum(array.shape[1] * array.dtype.itemsize for array in arrays)
 
-    def holds_lists(self, column: str) -> bool:
-        return column in self._columns and self._columns[column].place is None
-
     def column_type(self, column: str) -> pa.DataType:
         if column not in self._columns:
             return pa.string()

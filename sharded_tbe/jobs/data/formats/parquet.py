@@ -74,13 +74,6 @@ class ParquetFile:
         self._fields = {column: schema.field(place) for column, place in places.items()}
         self._names = {column: field.name for column, field in self._fields.items()}
 
-    def holds_lists(self, column: str) -> bool | None:
-        """None for a column without a type, as pandas writes one that has only missing values."""
-        if column not in self._fields:  # A folder's name gives it.
-            return False
-        kind = self._fields[column].type
-        return None if pa.types.is_null(kind) else pa.types.is_nested(kind)
-
     def column_type(self, column: str) -> pa.DataType:
         return self._fields[column].type if column in self._fields else pa.string()
 
