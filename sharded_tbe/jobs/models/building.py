@@ -6,10 +6,8 @@ from torch import nn
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.jobs import divergence
 from sharded_tbe.jobs.config.job import Job
-from sharded_tbe.jobs.models.forward import DenseForward, evaluating
+from sharded_tbe.jobs.models.forward import evaluating, trial_forward
 from sharded_tbe.models.building import build
-
-TRIAL_ROWS = 2
 
 
 def build_model(job: Job) -> nn.Module:
@@ -28,12 +26,10 @@ def _lazy_tensors(model: nn.Module) -> list[str]:
 
 def _materialize(job: Job, model: nn.Module) -> None:
     """Give lazy modules their shapes, which the plan, the optimizer and the other ranks need."""
-    dense = torch.zeros(TRIAL_ROWS, job.data.num_dense)
-    pooled = torch.zeros(TRIAL_ROWS, sum(job.feature_dims.values()))
     with torch.random.fork_rng(devices=[]), torch.no_grad(), evaluating(model):
         # The constructor has drawn from the job's seed, and these weights must not repeat its own.
         torch.default_generator.manual_seed(job.seed + 1)
-        DenseForward(job, torch.device("cpu")).run_model(model, dense, pooled)
+        trial_forward(job, model)
     if names := _lazy_tensors(model):
         raise InvalidValueError(
             f"model.type: {names[0]} of {job.model.type} has no shape after a forward pass in eval "

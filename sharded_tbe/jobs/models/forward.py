@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from sharded_tbe.jobs.config.job import Job
 from sharded_tbe.models.building import checked_logits
 
+TRIAL_ROWS = 16
+
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
@@ -60,3 +62,11 @@ class DenseForward:
         lengths = lengths.view(len(self._is_mean), -1).clamp(min=1)
         divisors = torch.where(self._is_mean, lengths, 1)  # [features, B]
         return sums / divisors.T[:, self._feature_of_column]
+
+
+def trial_forward(job: Job, model: nn.Module) -> None:
+    """Run `model` on the CPU, on `TRIAL_ROWS` rows of zeros."""
+    dense = torch.zeros(TRIAL_ROWS, job.data.num_dense)
+    pooled = torch.zeros(TRIAL_ROWS, sum(job.feature_dims.values()))
+    pooled.requires_grad_(torch.is_grad_enabled())
+    DenseForward(job, torch.device("cpu")).run_model(model, dense, pooled)

@@ -16,11 +16,9 @@ from sharded_tbe.jobs.data import Batch, Dataset
 from sharded_tbe.jobs.data.batch import ids_by_feature
 from sharded_tbe.jobs.data.job import JobData
 from sharded_tbe.jobs.models import build_model
-from sharded_tbe.jobs.models.forward import DenseForward
+from sharded_tbe.jobs.models.forward import TRIAL_ROWS, trial_forward
 from sharded_tbe.jobs.planning.pins import table_constraints
 
-# The dense model's activations are measured on a batch of this many rows.
-TRIAL_ROWS = 16
 # Beside its optimizer state, a parameter has its value, its gradient, and a temporary copy for the
 # update or for the average over ranks.
 PARAMETER_COPIES = 3
@@ -127,14 +125,11 @@ def _dense_bytes(job: Job, batch_size: int, hardware: Hardware) -> int:
             activations[storage.data_ptr()] = storage.nbytes()
         return tensor
 
-    forward = DenseForward(job, torch.device("cpu"))
-    dense = torch.zeros(TRIAL_ROWS, job.data.num_dense)
-    pooled = torch.zeros(TRIAL_ROWS, sum(job.feature_dims.values()), requires_grad=True)
     with (
         torch.random.fork_rng(devices=[]),
         torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor),
     ):
-        forward.run_model(model, dense, pooled)
+        trial_forward(job, model)
     parameter_bytes = (PARAMETER_COPIES + job.optimizer.dense.states) * sum(parameters.values())
     trial_bytes = ACTIVATION_COPIES * sum(activations.values())
     if job.wants_graphs and hardware.device == "cuda":
