@@ -70,6 +70,9 @@ def main(
     id_type: Annotated[IdType | None, _shape("The type of ids and offsets.")] = None,
     max_rows: Annotated[int | None, _shape("Cap each table (1,000,000 on a CPU).", min=1)] = None,
     policy: Annotated[Policy | None, _shape("The policy of our cache.")] = None,
+    prefetch: Annotated[
+        int | None, _shape("Batches that we prefetch for host tables.", min=0, max=15)
+    ] = None,
     device: Annotated[Literal["cuda", "cpu"] | None, _timing("The GPU, if there is one.")] = None,
     rounds: Annotated[int, _timing("Turns that each side takes.", min=1)] = 5,
     steps: Annotated[int | None, _timing("Steps in a turn: 30, or 3 on a CPU.", min=1)] = None,
@@ -103,6 +106,7 @@ def main(
             optimizer=optimizer,
             id_type=id_type,
             policy=policy,
+            prefetch=prefetch,
             max_rows=max_rows or defaults["max_rows"],
             warmup=warmup or defaults["warmup"],
         )

@@ -196,5 +196,6 @@ class InputParser:
                 raise InvalidStateError(
                     f"warm up before the capture: the module has had no batch of size {sizes} yet"
                 )
+            found[0].is_fixed = True
             self._captured_segments[sizes] = found[0]
         return self._captured_segments[sizes]

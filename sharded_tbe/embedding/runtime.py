@@ -21,6 +21,8 @@ from sharded_tbe.storage.cache import RowCache
 from sharded_tbe.storage.inflight import InFlightBatches
 from sharded_tbe.storage.keymap import KeyMap
 from sharded_tbe.storage.memory import MemoryPlan, plan_memory
+from sharded_tbe.storage.replaying import Capturer
+from sharded_tbe.storage.streams import CudaStreams, Streams
 from sharded_tbe.storage.translator import Translator
 from sharded_tbe.tables import DynamicTable
 
@@ -46,9 +48,13 @@ class Runtime:
             plan, device, options.host_dir, options.check_accesses, updates.accumulate
         )
         buffers, slots = self.storage.buffers, self.storage.slots
-        cache = None if slots is None else RowCache(buffers, slots, options.cache.policy)
-        self.batches = InFlightBatches(buffers, cache)
-        self.keymap = None if self.storage.map_buffers is None else KeyMap(self.storage)
+        on_gpu = device.type == "cuda"
+        # A capture cannot wait for a check of the accesses.
+        may_capture = on_gpu and not options.check_accesses
+        capturer = Capturer(CudaStreams(device) if on_gpu else Streams(), may_capture)
+        cache = None if slots is None else RowCache(buffers, slots, options.cache.policy, capturer)
+        self.batches = InFlightBatches(buffers, cache, capturer)
+        self.keymap = None if self.storage.map_buffers is None else KeyMap(self.storage, capturer)
         translator = None if self.keymap is None else Translator(self.keymap, self.batches)
         self.rows = RowAccess(self.storage, self.batches, translator)
         self.parser = InputParser(layout, device, options.feature_names)

@@ -20,6 +20,7 @@ from sharded_tbe.kernels.lookup.runs import Prepared
 from sharded_tbe.kernels.ops import ops_for
 from sharded_tbe.storage.host import with_huge_pages
 from sharded_tbe.storage.inflight import InFlight, InFlightBatches
+from sharded_tbe.storage.replaying import Capturer
 from sharded_tbe.storage.translator import Translator
 
 
@@ -52,7 +53,7 @@ class StepRunner:
             translator.keymap.before_renewal = partial(_drop_held_rows, updates, buffers.layout)
         self.capturing = capturing
         self._eager_batches = batches
-        self._captured_batches = InFlightBatches(buffers, None, captured=True)
+        self._captured_batches = InFlightBatches(buffers, None, Capturer(), captured=True)
         self.updates = updates
         self._output_dtype = output_dtype
         self._faults = faults

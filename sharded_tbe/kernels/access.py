@@ -15,6 +15,7 @@ from sharded_tbe._util.compat import INTERPRETED
 from sharded_tbe.kernels.launch import Ptr, Tile
 
 _COMPILED = tl.constexpr(not INTERPRETED)
+_WARP_LANES = tl.constexpr(32)
 
 FP32_MANTISSA_BITS = tl.constexpr(23)
 FP32_EXPONENT_BIAS = tl.constexpr(127)
@@ -130,3 +131,30 @@ def last_at_most(
         found = tl.where((probe < count) & (item <= value), probe, found)
         remaining -= half
     return found
+
+
+@triton.jit
+def count_below(tensor: Ptr, first: Tile, count: Tile, value: Tile, STRIDE: tl.constexpr) -> Tile:
+    """How many of `count` ascending items are below the scalar `value`. A warp searches as one."""
+    high = tl.cast(count, tl.int32)
+    low = tl.zeros_like(high)
+    while high > low:
+        step = tl.cdiv(high - low, _WARP_LANES)
+        probe = low + (tl.arange(0, _WARP_LANES) + 1) * step - 1
+        is_below = (probe < high) & (load(tensor, probe * STRIDE + first, probe < high) < value)
+        low += tl.sum(is_below.to(tl.int32)) * step
+        high = tl.minimum(high, low + step - 1)
+    return low
+
+
+@triton.jit
+def last_at_most_nearby(
+    tensor: Ptr, first: Tile, count: Tile, value: Tile, low: Tile, high: Tile, STRIDE: tl.constexpr
+) -> Tile:
+    """`last_at_most` of values that lie close together, from the scalar `low` to `high`.
+
+    The program searches for those two, and each lane only between the results.
+    """
+    start = tl.maximum(count_below(tensor, first, count, low + 1, STRIDE) - 1, 0)
+    between = tl.maximum(count_below(tensor, first, count, high + 1, STRIDE) - start, 1)
+    return start + last_at_most(tensor, first + start * STRIDE, between, between, value, STRIDE)

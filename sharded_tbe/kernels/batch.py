@@ -10,12 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.access import last_at_most, load, search_steps
+from sharded_tbe.kernels.access import last_at_most, last_at_most_nearby, load, search_steps
 from sharded_tbe.kernels.launch import Ptr, Tile
 from sharded_tbe.kernels.layout import Layout
 
 # One batch size for all features, or one for each feature and rank.
 BatchSizes = int | tuple[tuple[int, ...], ...]
+
+_FIRST_ORDERING, _POOLINGS_PER_ORDERING = 3, 1024
 
 
 class Segment(NamedTuple):
@@ -46,16 +48,34 @@ class BucketSegments(NamedTuple):
     most_bags: int  # In any one of them.
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Segments:
     """All the segments of a batch. They depend on its sizes alone, so batches share them."""
 
     lines: np.ndarray  # A line for each `Segment`, in the order of the bags.
-    array: torch.Tensor  # On the device: those lines, and then the same again sorted by bucket.
+    array: torch.Tensor  # On the device: those lines, and then the same again grouped by bucket.
     by_bucket: tuple[BucketSegments, ...]
     bags: int
-    most_bags: int  # In any one segment.
     pooled_shape: tuple[int, ...]
+    poolings: int = 0  # The forward passes that have pooled by these segments.
+    is_fixed: bool = False  # Whether a CUDA graph, on any stream, may be reading `array`.
+
+    def note_pooling(self, offsets: torch.Tensor) -> None:
+        """Batches are much alike, so segments that recur are put in order now and then."""
+        self.poolings += 1
+        if self.poolings % _POOLINGS_PER_ORDERING == _FIRST_ORDERING and not self.is_fixed:
+            self._put_longest_bags_first(offsets)
+
+    @torch.inference_mode()  # This lets it write to `array` in whichever mode that was made.
+    def _put_longest_bags_first(self, offsets: torch.Tensor) -> None:
+        """No long bag should start when the others are done. The order changes no result."""
+        first_bag, bags = self.array[:, FIRST_BAG.value], self.array[:, BAGS.value]
+        ids = offsets.index_select(0, first_bag + bags) - offsets.index_select(0, first_bag)
+        mean_length = ids / bags.clamp(min=1)
+        for bucket in self.by_bucket:
+            own = slice(bucket.first, bucket.first + bucket.length)
+            order = mean_length[own].argsort(descending=True, stable=True)
+            self.array[own] = self.array[own].index_select(0, order)
 
 
 def cut_into_segments(layout: Layout, sizes: BatchSizes, device: torch.device) -> Segments:
@@ -87,7 +107,7 @@ def cut_into_segments(layout: Layout, sizes: BatchSizes, device: torch.device) -
     array = torch.from_numpy(np.concatenate([lines, by_table]))
     if device.type == "cuda":
         array = array.pin_memory().to(device, non_blocking=True)
-    return Segments(lines, array, tuple(by_bucket), int(bags.sum()), int(bags.max()), shape)
+    return Segments(lines, array, tuple(by_bucket), int(bags.sum()), shape)
 
 
 class BatchArgs(NamedTuple):
@@ -142,6 +162,20 @@ def segment_of_id(batch: BatchArgs, position: Tile, live: Tile) -> tuple[Tile, T
         start = load(batch.offsets, segment_field(batch, probe, FIRST_BAG))
         segment = tl.where(start <= position, probe, segment)
         remaining -= half
-    first, stop = load(batch.offsets, 0), load(batch.offsets, batch.bag_count)
-    live = live & (position >= first) & (position < stop)
-    return segment, live & (segment_field(batch, segment, BAGS) > 0)
+    return segment, live & is_in_a_bag(batch, position) & (segment_field(batch, segment, BAGS) > 0)
+
+
+@triton.jit
+def is_in_a_bag(batch: BatchArgs, position: Tile) -> Tile:
+    return (position >= load(batch.offsets, 0)) & (position < load(batch.offsets, batch.bag_count))
+
+
+@triton.jit
+def bags_of_block(batch: BatchArgs, first: Tile, BLOCK: tl.constexpr) -> tuple[Tile, Tile]:
+    """The bag and the segment of each of BLOCK positions of `indices`, from `first` on."""
+    position, last = first + tl.arange(0, BLOCK), first + BLOCK - 1
+    bag = last_at_most_nearby(batch.offsets, 0, batch.bag_count, position, first, last, 1)
+    low, high, count = tl.min(bag), tl.max(bag), batch.segment_count
+    return bag, last_at_most_nearby(
+        batch.segments, FIRST_BAG, count, bag, low, high, SEGMENT_FIELDS
+    )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+from sharded_tbe.kernels.groups import group_buckets
 from sharded_tbe.kernels.launch import Aligned, Long
 from sharded_tbe.kernels.layout import HOST, Layout, TableLayout
 from sharded_tbe.kernels.lowering import Bound
@@ -71,10 +72,12 @@ class Buffers:
         self.weights = weights
         self.states = states
         self.per_row_states = {name: each.device for name, each in states.items() if each.per_row}
+        self.has_elementwise_state = len(self.per_row_states) < len(states)
         self.cache = cache
         self.checked = checked
         self.device: torch.device = weights.device.device
         self.dtype: torch.dtype = weights.device.dtype
+        self.groups = group_buckets(layout.buckets, checked)
         self.tables = torch.tensor(layout.tables, device=self.device)
         bucket_keys = [bucket.first_key for bucket in layout.buckets] + [layout.no_key]
         arguments = BufferArgs(

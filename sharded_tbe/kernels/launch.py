@@ -30,6 +30,7 @@ Ptr: TypeAlias = tl.tensor  # A tensor in memory, or None.
 Aligned: TypeAlias = tl.tensor  # A tensor whose address is a multiple of 16 bytes.
 Long: TypeAlias = tl.tensor  # A 64-bit integer.
 Tile: TypeAlias = tl.tensor  # A value inside a kernel: a scalar or a block.
+Several: TypeAlias = tl.tuple  # A tuple of like structures, for `tl.static_range`.
 
 ALIGNMENT_BYTES = 16
 _NO_FAULT = 2**62
@@ -109,35 +110,43 @@ class Launcher:
         self.name = function.__name__.lstrip("_")
         self.jit = triton.jit(function)
         self.parameters = _annotations(function)
-        # By device, warps and constants. Those in one list differ in their arguments' types.
+        # By device, options and constants. Those in one list differ in their arguments' types.
         self.variants: dict[tuple[Any, ...], list[_Variant]] = {}
 
     def __call__(
-        self, programs: int, *args: Any, warps: int = 4, checked: bool = False, **constants: Any
+        self,
+        programs: int,
+        *args: Any,
+        warps: int = 4,
+        registers: int | None = None,
+        checked: bool = False,
+        **constants: Any,
     ) -> None:
         """Run `programs` programs on the current stream.
 
         With none the kernel is still compiled, so that the first batch to need it does not wait.
+        `registers` is the most that a thread may have, so that more programs fit beside each other.
         """
         if checked:
             self._launch_checked(programs, args, warps, constants)
         elif compat.INTERPRETED or not compat.DIRECT_LAUNCH:
             plain = self._map(lambda value, _: value, args)
-            options = {} if compat.INTERPRETED else _options(warps)
+            options = {} if compat.INTERPRETED else _options(warps, registers)
             self.jit[(programs,)](*plain, **constants, **options)
         else:
             device = compat.current_device_index()
             values = tuple(constants.values())
-            for variant in self.variants.get((device, warps, values), ()):
+            key = device, warps, registers, values
+            for variant in self.variants.get(key, ()):
                 if (raw := variant.lower(args)) is not None:
                     break
             else:
                 # This may run inside a user's capture, which the collection of an old CUDA graph
                 # would break. Compiling makes enough garbage to set off a full collection.
                 with collector_paused():
-                    compiled = self.compile(args, warps, constants)
+                    compiled = self.compile(args, warps, constants, registers=registers)
                     variant = _Variant(lowering_for(args), compat.load_kernel(compiled))
-                self.variants.setdefault((device, warps, values), []).append(variant)
+                self.variants.setdefault(key, []).append(variant)
                 raw = variant.lower(args)
                 assert raw is not None
             if programs:
@@ -149,6 +158,7 @@ class Launcher:
         warps: int,
         constants: dict[str, Any],
         architecture: int | None = None,
+        registers: int | None = None,
     ) -> Any:
         """Compile for arguments of these types: for the current GPU, or for `architecture`."""
         fixed: dict[Any, Any] = dict(constants)
@@ -168,7 +178,7 @@ class Launcher:
 
         types = [*self._map(type_of, args), *["constexpr"] * len(constants)]
         signature = dict(zip(self.parameters, types, strict=True))
-        options = _options(warps)
+        options = _options(warps, registers)
         return compat.compile_kernel(self.jit, signature, fixed, aligned, options, architecture)
 
     def _map(self, convert: Callable[[Any, _Leaf], Any], args: tuple[Any, ...]) -> list[Any]:
@@ -206,11 +216,11 @@ def kernel(function: Callable[..., None]) -> Launcher:
     return Launcher(function)
 
 
-def _options(warps: int) -> dict[str, Any]:
+def _options(warps: int, registers: int | None) -> dict[str, Any]:
     return {
         "num_warps": warps,
         # Left to itself, ptxas spills so that two programs of the largest size could share an SM.
-        "maxnreg": 64 if warps == _MOST_WARPS else None,
+        "maxnreg": 64 if warps == _MOST_WARPS else registers,
         # Fused multiply-adds round differently, and Triton's default is not the same in every
         # release.
         "enable_fp_fusion": True,

@@ -60,13 +60,12 @@ class BucketKind(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """Neighbouring tables that one launch serves."""
+    """Neighbouring tables that have the same tiles."""
 
     width: int
     frozen: bool
     tables: range  # Positions in `Layout.tables`.
     first_key: int
-    feature_share: float  # The share of the module's features that read these tables.
 
 
 class Layout:
@@ -88,7 +87,7 @@ class Layout:
         order = sorted(range(len(tables)), key=kinds.__getitem__)
         self.pooling = pooling
         self.tables = _lay_out(tables, order, seed, in_cache)
-        self.buckets = _buckets(self.tables, kinds, features)
+        self.buckets = _buckets(self.tables, kinds)
         # For each of the user's tables, its position in `self.tables`.
         self.position: list[int] = np.argsort(order).tolist()
         self.feature_tables = np.array([self.position[number] for number in features])
@@ -153,15 +152,11 @@ def _lay_out(
     return laid_out
 
 
-def _buckets(
-    tables: Sequence[TableLayout], kinds: Sequence[BucketKind], features: Sequence[int]
-) -> list[Bucket]:
-    readers = Counter(kinds[number] for number in features)
+def _buckets(tables: Sequence[TableLayout], kinds: Sequence[BucketKind]) -> list[Bucket]:
     buckets = []
     first = 0
     for kind, members in itertools.groupby(kinds[table.number] for table in tables):
         positions = range(first, first + len(list(members)))
-        share = readers[kind] / len(features)
-        buckets.append(Bucket(kind.width, kind.frozen, positions, tables[first].first_key, share))
+        buckets.append(Bucket(kind.width, kind.frozen, positions, tables[first].first_key))
         first = positions.stop
     return buckets

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from sharded_tbe._util.compat import INTERPRETED
-from sharded_tbe.kernels.cache import assign, scan, select, touch, transfer
+from sharded_tbe.kernels.cache import assign, order, scan, select, touch, transfer
 from sharded_tbe.kernels.keymap import choose, index, notice, renew
 from sharded_tbe.kernels.keymap.choose import Replacement
 from sharded_tbe.kernels.keymap.noticed import Noticed, forget_torch, forget_triton
@@ -16,16 +16,17 @@ from sharded_tbe.kernels.lookup import backward, forward, linearize, runs, weigh
 class Ops(NamedTuple):
     """One form of every operation. The two forms of each have the same signature."""
 
-    linearize: Callable[..., linearize.Linearized]
-    find_runs: Callable[..., runs.Prepared]
+    linearize: Callable[..., None]
+    find_runs: Callable[..., None]
     forward: Callable[..., None]
     backward: Callable[..., None]
     weight_grad: Callable[..., None]
-    touch: Callable[..., touch.Misses]
+    touch: Callable[..., None]
+    foresee: Callable[..., None]
     halve_history: Callable[..., None]
-    scan_slots: Callable[..., torch.Tensor]
+    scan_slots: Callable[..., None]
     pair: Callable[..., select.Pairs]
-    order_victims: Callable[..., torch.Tensor]
+    order_pairs: Callable[..., select.Pairs]
     assign: Callable[..., assign.Moves]
     transfer: Callable[..., None]
 
@@ -37,10 +38,11 @@ TRITON_OPS = Ops(
     backward=backward.backward_triton,
     weight_grad=weight_grad.weight_grad_triton,
     touch=touch.touch_triton,
+    foresee=touch.foresee_triton,
     halve_history=touch.halve_history_triton,
     scan_slots=scan.scan_slots_triton,
     pair=select.pair_triton,
-    order_victims=assign.order_victims_triton,
+    order_pairs=order.order_pairs_triton,
     assign=assign.assign_triton,
     transfer=transfer.transfer_triton,
 )
@@ -51,10 +53,11 @@ TORCH_OPS = Ops(
     backward=backward.backward_torch,
     weight_grad=weight_grad.weight_grad_torch,
     touch=touch.touch_torch,
+    foresee=touch.foresee_torch,
     halve_history=touch.halve_history_torch,
     scan_slots=scan.scan_slots_torch,
     pair=select.pair_torch,
-    order_victims=assign.order_victims_torch,
+    order_pairs=order.order_pairs_torch,
     assign=assign.assign_torch,
     transfer=transfer.transfer_torch,
 )

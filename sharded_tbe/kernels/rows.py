@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sharded_tbe.kernels.access import base, guard, last_at_most, load
+from sharded_tbe.kernels.access import base, guard, last_at_most, last_at_most_nearby, load
 from sharded_tbe.kernels.buffers import PENDING, BufferArgs, Buffers, Tiers
 from sharded_tbe.kernels.launch import Ptr, Tile
 from sharded_tbe.kernels.layout import (
@@ -94,6 +94,13 @@ class Location(NamedTuple):
 def table_of(buffers: BufferArgs, key: Tile) -> Tile:
     count = buffers.table_count
     return last_at_most(buffers.tables, FIRST_KEY, count, count, key, TABLE_FIELDS)
+
+
+@triton.jit
+def table_of_sorted(buffers: BufferArgs, key: Tile, low_key: Tile, high_key: Tile) -> Tile:
+    """`table_of` a block of sorted keys, from the scalar `low_key` to `high_key`."""
+    tables, count = buffers.tables, buffers.table_count
+    return last_at_most_nearby(tables, FIRST_KEY, count, key, low_key, high_key, TABLE_FIELDS)
 
 
 @triton.jit

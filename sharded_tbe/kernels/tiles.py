@@ -18,6 +18,8 @@ SHORT_RUN = tl.constexpr(8)
 CHUNK = tl.constexpr(128)
 # The lanes of a program, in kernels that have one lane for each id or slot.
 IDS_BLOCK = 512
+# The programs that go through sorted ids all add to the same counters, so there are fewer of them.
+SORTED_BLOCK, SORTED_WARPS = 1024, 8
 # Eight SMs saturate PCIe. Each program fills one, so that no other kernel queues behind its stores.
 COPY_PROGRAMS, COPY_WARPS = 8, 32
 # Late copies are rare and hold the model up, so many programs look for them.
@@ -28,15 +30,19 @@ MANY_BAGS = 2**15  # About as many as a large GPU pools at once.
 _WIDTH_PER_WARP = 512
 _WORDS_PER_WARP, _QUANTIZED_WARPS = 128, 4
 _NARROW = 32  # Rows up to this width do not fill a warp.
-_IDS_PER_BACKWARD_PROGRAM = 24
+# A program of the backward pass takes the first number of ids if rows are wide, else the second.
+_WIDE, _IDS_IF_WIDE, _IDS_IF_NARROW = 128, 32, 64
 _FULL_WAVE = 4096  # About as many small programs as a large GPU runs at once.
 _LEAST_IDS_PER_BACKWARD_PROGRAM = 16
 _MOST_BACKWARD_PROGRAMS = 1 << 18
+# With this many registers for each thread, an SM holds 32 warps.
+FEW_REGISTERS = 64
 
 
 class Tiles(NamedTuple):
     """How many rows of one width each kernel works on at once."""
 
+    width: int
     warps: int
     bags: int  # Pooled together.
     unroll: int  # Ids of each bag whose rows are in flight.
@@ -53,6 +59,7 @@ def tiles(width: int) -> Tiles:
         return max(1, min(elements // width, most))
 
     return Tiles(
+        width=width,
         warps=max(1, width // _WIDTH_PER_WARP),
         bags=rows(elements=512 if width > _NARROW else 256, most=16),
         unroll=2 if width > _NARROW else 4,
@@ -69,15 +76,11 @@ def shared_grid(items: int, each: int, most: int) -> int:
     return min(cdiv(items, each), 2 if INTERPRETED else most)
 
 
-def backward_grid(ids: int, feature_share: float) -> int:
-    """Programs for the backward pass of a bucket.
-
-    Small shares of the work balance best. A full wave is launched even for a bucket with few of
-    the features, in case it has most of the ids after all.
-    """
-    expected = int(ids * feature_share / _IDS_PER_BACKWARD_PROGRAM)
+def ids_per_backward_program(ids: int, width: int) -> int:
+    """Small shares of the work balance best, and a small batch is still spread over all SMs."""
     wave = min(cdiv(ids, _LEAST_IDS_PER_BACKWARD_PROGRAM), _FULL_WAVE)
-    return shared_grid(max(expected, wave), each=1, most=_MOST_BACKWARD_PROGRAMS)
+    wanted = max(ids // (_IDS_IF_WIDE if width >= _WIDE else _IDS_IF_NARROW), wave)
+    return max(1, cdiv(ids, shared_grid(max(wanted, 1), each=1, most=_MOST_BACKWARD_PROGRAMS)))
 
 
 class QuantizedTiles(NamedTuple):

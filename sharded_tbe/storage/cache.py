@@ -1,20 +1,28 @@
 """The fully associative cache: the same steps on the CPU and the GPU, none waiting for the host."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from sharded_tbe.kernels.buffers import PENDING, Buffers
-from sharded_tbe.kernels.cache.assign import Match
 from sharded_tbe.kernels.cache.policies import MOST_USES, POLICIES
-from sharded_tbe.kernels.cache.scan import DirtyCredit
-from sharded_tbe.kernels.cache.slots import NO_HISTORY, Slots, entries_torch
+from sharded_tbe.kernels.cache.scan import DirtyCredit, Ranking
+from sharded_tbe.kernels.cache.select import NEVER, NEXT_USES, Pairs
+from sharded_tbe.kernels.cache.slots import NO_HISTORY, SWEEP_NUMBERS, UNIQUE, Slots, entries_torch
+from sharded_tbe.kernels.cache.touch import Misses, Turn
 from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.ops import ops_for
-from sharded_tbe.sizing import BATCHES_PER_HALVING, IDS_PER_HALVING, Policy
-from sharded_tbe.storage.sorting import Sort
+from sharded_tbe.sizing import (
+    BATCHES_PER_HALVING,
+    IDS_PER_HALVING,
+    SWEEP_ROWS,
+    Policy,
+    batches_per_sweep,
+)
+from sharded_tbe.storage.replaying import Capturer, Recurring
 
 # Dirty rows that wait for a miss in their page crowd other rows out. So their credit is at most
 # this many uses, and less in a cache with few slots for each page. It ends after a number of misses
@@ -22,6 +30,13 @@ from sharded_tbe.storage.sorting import Sort
 _MOST_CREDIT, _WAITING_SHARE = 8, 1 / 3
 # `warm_cache` gives this score to the row with the lowest count, and the others in proportion.
 _LOWEST_WARM_SCORE = 2
+# The distinct rows of a batch are counted for the host in one of this many sweeps.
+_SWEEPS_PER_READING = 32
+# Lists get a graph after the first number of sweeps, and are made smaller once they have been
+# mostly empty in the second.
+_SWEEPS_BEFORE_CAPTURE, _SWEEPS_BEFORE_SHRINKING = 3, 64
+# Sweeps of fewer ids are not worth a graph.
+_LEAST_GRAPHED_IDS = 1 << 10
 
 
 class Pins(NamedTuple):
@@ -32,20 +47,41 @@ class Pins(NamedTuple):
 
 
 class Admission(NamedTuple):
-    """The copies that a batch needs, in their order."""
+    """The copies that a sweep needs, in their order."""
 
     early: Transfer  # On the copy stream.
     late: Transfer  # On the model's stream.
 
 
+class _Lists:
+    """The misses of a sweep and the ranking of the slots, in buffers that a graph can keep."""
+
+    @torch.inference_mode(False)
+    def __init__(self, cache: "RowCache", ids: int, moves: int, capturer: Capturer) -> None:
+        self.ids, self.moves = ids, moves  # The most that a sweep can have.
+        self.mostly_empty_sweeps = 0
+        slot_keys, clock = cache.buffers.require_cache().slot_keys, cache.slots.clock.clone()
+        self.misses = Misses(
+            priorities=slot_keys.new_full((ids,), NEVER.value, dtype=torch.int8),
+            keys=slot_keys.new_empty(ids),
+            bypassed=slot_keys.new_empty(ids, dtype=torch.int8),
+            clock=clock,
+        )
+        self.ranking = Ranking(clock, torch.zeros_like(slot_keys, dtype=torch.int8))
+        self.replay = Recurring[Pairs](capturer, _SWEEPS_BEFORE_CAPTURE)
+
+
 class RowCache:
     """Decides which rows have slots, and copies them. `InFlightBatches` says when and where."""
 
-    def __init__(self, buffers: Buffers, slots: Slots, policy: Policy) -> None:
+    def __init__(self, buffers: Buffers, slots: Slots, policy: Policy, capturer: Capturer) -> None:
+        self._capturer = capturer
         self.buffers = buffers
         self.slots = slots
         self.size = slots.scores.numel()
-        self.calls = 0  # The batches so far, for the statistics.
+        self.calls = 0  # The batches that have been prepared, for the statistics.
+        self.sweeps = 0
+        self.lists: _Lists | None = None
         # Whether host memory holds every row, and may have been written behind the slots' back.
         self.stale = False
         self._policy = POLICIES[policy]
@@ -58,17 +94,33 @@ class RowCache:
         # The first batch halves counts that are all 0, so that no later one waits to compile that.
         self._ids_since_halving = IDS_PER_HALVING * self.size
         self._batches_since_halving = BATCHES_PER_HALVING
+        # The distinct rows of a recent batch, or 0. The device writes it, and the host never waits.
+        is_pinned = buffers.device.type == "cuda"
+        self._batch_rows = torch.zeros((), dtype=torch.int64, device="cpu", pin_memory=is_pinned)
 
-    def admit(self, keys: torch.Tensor, sort: Sort, pins: Pins) -> Admission | None:
-        """Pin the rows of `keys`, which `sort` has sorted, and find slots for their misses."""
-        self.calls += 1
-        if not keys.numel():
+    def batches_per_sweep(self, ids: int) -> int:
+        """How many batches of `ids` ids a sweep should take at most."""
+        return batches_per_sweep(self.size, min(int(self._batch_rows) or ids, ids))
+
+    def admit(
+        self, batches: Sequence[torch.Tensor], queued: Sequence[torch.Tensor], pins: Pins
+    ) -> Admission | None:
+        """Pin the rows of some batches' sorted keys, and find slots for their misses.
+
+        The rows of the `queued` batches, which come next in that order, are the last to be evicted.
+        """
+        sizes = [keys.numel() for keys in batches]
+        if not any(sizes):
             return None
-        if self._policy.counts_uses:
-            self._halve_counts_if_due(keys.numel())
+        lists = self._lists_for(sizes)
         self._both_pins.fill_(pins.live << 32 | pins.own)
-        match = sort.then(self._match, keys)
-        moves = self._ops.assign(self.buffers, self.slots, self._policy, keys, match)
+        self._touch(batches, lists.misses)
+        for distance, keys in reversed(list(enumerate(queued))):
+            priority = NEVER.value - 1 - min(distance, NEXT_USES - 1)
+            self._ops.foresee(self.buffers, keys, lists.ranking.priorities, priority)
+        match = partial(self._match, lists)
+        pairs = lists.replay.run(match) if lists.ids >= _LEAST_GRAPHED_IDS else match()
+        moves = self._ops.assign(self.buffers, self.slots, self._policy, lists.misses, pairs)
         return Admission(
             early=Transfer(moves.evicted, moves.early, moves.slots, moves.length),
             late=Transfer(None, moves.late, moves.slots, moves.length),
@@ -96,6 +148,7 @@ class RowCache:
         index.slot_keys.fill_(self.buffers.layout.no_key)
         self.slots.scores.zero_()
         self.slots.pins.zero_()
+        self.lists = None
         self.stale = False
 
     def score_as_used(self, keys: torch.Tensor, counts: torch.Tensor) -> None:
@@ -107,23 +160,53 @@ class RowCache:
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
-        """Leave the batches that are admitted meanwhile out of the statistics.
-
-        They must not use a `GraphedSort`, which holds on to the address of the real counters.
-        """
+        """Leave the batches that are admitted meanwhile out of the statistics."""
         slots, calls = self.slots, self.calls
         self.slots = slots._replace(counters=torch.zeros_like(slots.counters))
         try:
             yield
         finally:
-            self.slots, self.calls = slots, calls
+            self.slots, self.calls, self.lists = slots, calls, None
 
-    def _match(self, keys: torch.Tensor) -> Match:
-        ops, buffers, slots = self._ops, self.buffers, self.slots
-        misses = ops.touch(buffers, slots, self._policy, keys)
-        victims = ops.scan_slots(buffers, slots, self._policy, self._credit, misses.clock)
-        pairs = ops.pair(misses.priorities, victims, buffers.checked)
-        return Match(pairs, ops.order_victims(buffers, pairs), misses.bypassed)
+    def _lists_for(self, sizes: Sequence[int]) -> _Lists:
+        def most_moves(ids: int, largest_batch: int) -> int:
+            return min(self.size, ids, max(largest_batch, SWEEP_ROWS))
+
+        lists, ids, largest = self.lists, sum(sizes), max(sizes)
+        if lists is not None and ids <= lists.ids and most_moves(ids, largest) <= lists.moves:
+            is_mostly_empty = 2 * ids < lists.ids
+            lists.mostly_empty_sweeps = lists.mostly_empty_sweeps + 1 if is_mostly_empty else 0
+            if lists.mostly_empty_sweeps < _SWEEPS_BEFORE_SHRINKING:
+                return lists
+        self.lists = lists = None  # This frees the old ones first.
+        ids, largest = ids + ids // 16, largest + largest // 16
+        self.lists = _Lists(self, ids, most_moves(ids, largest), self._capturer)
+        return self.lists
+
+    def _touch(self, batches: Sequence[torch.Tensor], misses: Misses) -> None:
+        distinct = (
+            self.slots.counters[:, UNIQUE.value] if self.sweeps % _SWEEPS_PER_READING == 0 else None
+        )
+        before = None if distinct is None else distinct.sum()
+        turn = Turn(sweep=self.sweeps % SWEEP_NUMBERS + 1, first=0)
+        self.sweeps += 1
+        for keys in batches:
+            if self._policy.counts_uses:
+                self._halve_counts_if_due(keys.numel())
+            self._ops.touch(self.buffers, self.slots, self._policy, keys, misses, turn)
+            turn = Turn(turn.sweep, turn.first + keys.numel())
+        if distinct is not None:
+            self._batch_rows.copy_((distinct.sum() - before) // len(batches), non_blocking=True)
+
+    def _match(self, lists: _Lists) -> Pairs:
+        """Pair misses with slots, and leave the lists ready for the next sweep."""
+        ops, buffers, misses, ranking = self._ops, self.buffers, lists.misses, lists.ranking
+        ops.scan_slots(buffers, self.slots, self._policy, self._credit, ranking)
+        pairs = ops.pair(misses.priorities, ranking.priorities, lists.moves, buffers.checked)
+        misses.priorities.fill_(NEVER.value)
+        misses.clock.copy_(self.slots.clock)
+        ranking.priorities.zero_()
+        return ops.order_pairs(buffers, misses.keys, pairs)
 
     def _halve_counts_if_due(self, ids: int) -> None:
         self._ids_since_halving += ids

@@ -1,9 +1,10 @@
 """The batches in flight, from their preparation to their release.
 
-Three rules keep every update:
+Behind a cache, a prepared batch waits in a queue until a *sweep* fetches its rows, together with
+those of the batches around it. Three rules keep every update:
 
-- The side streams move only rows that no batch in flight uses. Each such batch has a bit, which
-  it sets in the slots of its rows; releasing it is a note on the host and an event.
+- The side streams move only rows that no fetched batch uses. Each such batch has a bit, which its
+  sweep sets in the slots of its rows; releasing it is a note on the host and an event.
 - A row that an earlier batch may be using in host memory moves *late*, on the model's stream.
 - Kernels look a row up when they run, so a move between two of them is never seen half done.
 """
@@ -21,10 +22,11 @@ from sharded_tbe.kernels.batch import Ids
 from sharded_tbe.kernels.buffers import Buffers
 from sharded_tbe.kernels.lookup.linearize import Linearized
 from sharded_tbe.kernels.lookup.runs import Prepared
-from sharded_tbe.kernels.ops import ops_for
+from sharded_tbe.sizing import MOST_SWEEP_BATCHES
 from sharded_tbe.storage.cache import Admission, Pins, RowCache
-from sharded_tbe.storage.sorting import Sort, Sorter
-from sharded_tbe.storage.streams import CudaStreams, Streams
+from sharded_tbe.storage.preparing import Preparer
+from sharded_tbe.storage.replaying import Capturer
+from sharded_tbe.storage.streams import Streams
 
 # A batch is released once this many later ones have been prepared, and is prepared afresh if it is
 # still wanted. That bounds pins and memory, whatever the caller holds on to.
@@ -36,14 +38,24 @@ CHECKED_PREFETCHES = 4
 
 
 @dataclass(eq=False)
+class _Delivery:
+    """The end of the side streams' work for one batch, or for the batches of one sweep."""
+
+    event: Any
+    # Its lists belong to the prepare stream, which must not reuse them while the others copy.
+    admission: Admission | None = None
+    has_arrived: bool = False  # Whether the model's stream has waited, and made the late copies.
+
+
+@dataclass(eq=False)
 class InFlight:
     """One batch, from its preparation to its release."""
 
     serial: int
     is_captured: bool
     prepared: Prepared | None = None  # None once the batch is released.
-    admission: Admission | None = None
-    ready: Any = None  # The event that ends its work on the side streams.
+    on_side_streams: bool = False
+    delivery: _Delivery | None = None  # Behind a cache, None until its rows are fetched.
     identity: Hashable = None  # What a prefetched batch is known by.
     inputs: tuple[torch.Tensor, ...] = ()  # Kept so that no other tensor gets their identity.
     copied_ids: Ids | None = None  # See `take_prefetched`.
@@ -54,7 +66,7 @@ class InFlight:
     journal: object = None
 
     def forget(self) -> None:
-        self.prepared, self.admission, self.inputs, self.copied_ids = None, None, (), None
+        self.prepared, self.delivery, self.inputs, self.copied_ids = None, None, (), None
         self.translated = self.journal = None
 
 
@@ -64,21 +76,20 @@ class InFlightBatches:
     The `captured` batches of a user's CUDA graph get neither side streams nor graphs of ours.
     """
 
-    def __init__(self, buffers: Buffers, cache: RowCache | None, captured: bool = False) -> None:
+    def __init__(
+        self, buffers: Buffers, cache: RowCache | None, capturer: Capturer, captured: bool = False
+    ) -> None:
         device = buffers.device
         self.cache = cache
         self.captured = captured
-        self.streams = CudaStreams(device) if device.type == "cuda" and not captured else Streams()
-        # A capture cannot wait for a check of the accesses.
-        may_capture = not (buffers.checked or captured)
-        self.sorter = Sorter(device, buffers.layout.key_dtype, self.streams, may_capture)
+        self.streams: Streams = capturer.streams
+        self.preparer = Preparer(buffers, capturer)
         self.prefetched: dict[Hashable, InFlight] = {}  # Those that no forward pass has taken yet.
         # The garbage collector adds to this at any moment, and the next `_start` releases them.
         self.abandoned: deque[InFlight] = deque()
-        self._buffers = buffers
-        self._ops = ops_for(device)
         self._by_serial: dict[int, InFlight] = {}
         self._last_serial = 0
+        self._last_taken = 0  # Earlier prefetches are taken to have been skipped.
         self._checks_left = CHECKED_PREFETCHES if device.type == "cuda" else math.inf
 
     def prefetch(
@@ -98,6 +109,7 @@ class InFlightBatches:
             for tensor in (given.indices, given.offsets, given.segments.array):
                 tensor.record_stream(self.streams.prepare)
         self.prefetched[identity] = batch
+        self._fetch_if_due()
         return batch
 
     def take_prefetched(self, ids: Ids, identity: Hashable) -> InFlight | None:
@@ -108,14 +120,19 @@ class InFlightBatches:
         """
         batch = self.prefetched.get(identity)
         if batch is not None and batch.copied_ids is not None:
-            self.streams.wait(self.streams.model, batch.ready)
+            self.streams.order(self.streams.prepare, self.streams.model)
             copied, batch.copied_ids = batch.copied_ids, None
             if not (ids.indices.equal(copied.indices) and ids.offsets.equal(copied.offsets)):
                 self._checks_left = math.inf
                 for each in list(self.prefetched.values()):
                     if each is batch or each.copied_ids is None:
                         self.release(each)
-        return self.prefetched.pop(identity, None)
+        if batch is None or identity not in self.prefetched:
+            return None
+        self._last_taken = batch.serial - 1
+        self._fetch_if_due()
+        self._last_taken = batch.serial
+        return self.prefetched.pop(identity)
 
     def start_now(self, source: Ids | Linearized) -> InFlight:
         """Start a batch that is needed at once. Only the side streams may change the cache."""
@@ -125,10 +142,14 @@ class InFlightBatches:
 
     def arrive(self, batch: InFlight) -> None:
         """Make the batch's rows usable by what the model's stream gets next."""
-        if batch.ready is not None:
-            self.streams.wait(self.streams.model, batch.ready)
-        if self.cache is not None and batch.admission is not None:
-            self.cache.move(batch.admission.late)
+        if batch.delivery is None and self.cache is not None:
+            self._fetch([batch], queued=[])
+        delivery = batch.delivery
+        if delivery is not None and not delivery.has_arrived:
+            self.streams.wait(self.streams.model, delivery.event)
+            if self.cache is not None and delivery.admission is not None:
+                self.cache.move(delivery.admission.late)
+            delivery.has_arrived = True
 
     def release(self, batch: InFlight) -> None:
         """Let the batch's rows go, once the model's stream has run what it holds now."""
@@ -136,13 +157,14 @@ class InFlightBatches:
             return
         streams = self.streams
         if self.prefetched.get(batch.identity) is batch:
-            # The batch was never used, but the index is waiting for its late copies.
             del self.prefetched[batch.identity]
+        if batch.delivery is not None and not batch.delivery.has_arrived:
+            # The batch was never used, but the index is waiting for its late copies.
             current = streams.current()
             streams.use(streams.model)
             self.arrive(batch)
             streams.use(current)
-        if batch.ready is not None:  # The side streams will reuse its slots and its memory.
+        if batch.on_side_streams:  # They will reuse its slots and its memory.
             streams.order(streams.model, streams.prepare)
         batch.forget()
         del self._by_serial[batch.serial]
@@ -177,40 +199,63 @@ class InFlightBatches:
         streams.order(streams.model, streams.prepare)
 
     def _start(self, source: Ids | Linearized, on_side_streams: bool) -> InFlight:
-        """Prepare a batch and fetch its rows, after what the current stream holds."""
+        """Prepare a batch, after what the current stream holds."""
         self._last_serial += 1
         self._release_unwanted()
-        batch, streams = InFlight(self._last_serial, self.captured), self.streams
+        batch = InFlight(self._last_serial, self.captured, on_side_streams=on_side_streams)
+        self._by_serial[batch.serial] = batch
         if not on_side_streams:
-            self._prepare(batch, source)
+            self.preparer.prepare(source, batch)
             return batch
-        current, last = streams.current(), streams.prepare
+        streams = self.streams
+        current = streams.current()
         try:
             streams.order(current, streams.prepare)
             streams.use(streams.prepare)
-            self._prepare(batch, source)
-            if self.cache is not None:
-                last = streams.copy
-                streams.order(streams.prepare, streams.copy)
-                streams.use(streams.copy)
-                if batch.admission is not None:
-                    self.cache.move(batch.admission.early)
-            batch.ready = streams.mark(last, name=batch.serial % _PIN_BITS)
+            self.preparer.prepare(source, batch)
         finally:
             streams.use(current)
+        if self.cache is None:
+            batch.delivery = _Delivery(streams.mark(streams.prepare, batch.serial % _PIN_BITS))
+        else:
+            self.cache.calls += 1
         return batch
 
-    def _prepare(self, batch: InFlight, source: Ids | Linearized) -> None:
-        if isinstance(source, Ids):
-            sort = self.sorter.lease(source.indices.numel())
-            linearized = self._ops.linearize(self._buffers, source, sort.keys)
-        else:
-            sort, linearized = Sort(source.keys), source
-        batch.prepared = self._ops.find_runs(self._buffers, linearized, sort.run())
-        self._by_serial[batch.serial] = batch
-        if self.cache is not None:
-            pins = Pins(own=_pin(batch.serial), live=sum(map(_pin, self._by_serial)))
-            batch.admission = self.cache.admit(batch.prepared.keys, sort, pins)
+    def _fetch_if_due(self) -> None:
+        """Sweep once as many batches are queued as are still to train on the earlier sweeps.
+
+        The deeper the caller prefetches, the larger the sweeps, and rows always move meanwhile.
+        """
+        if self.cache is None:
+            return
+        upcoming = [each for each in self.prefetched.values() if each.serial > self._last_taken]
+        queued = [each for each in upcoming if each.delivery is None]
+        fetched = len(upcoming) - len(queued)
+        if queued and len(queued) >= min(fetched, MOST_SWEEP_BATCHES):
+            most = self.cache.batches_per_sweep(max(_keys(each).numel() for each in queued))
+            if fetched <= most:
+                self._fetch(queued[:most], queued[most:])
+
+    def _fetch(self, batches: list[InFlight], queued: list[InFlight]) -> None:
+        """Start one sweep for `batches`."""
+        assert self.cache is not None
+        fetched = [each for each in self._by_serial.values() if each.delivery is not None]
+        pins = Pins(own=sum(map(_pin, batches)), live=sum(map(_pin, fetched + batches)))
+        streams = self.streams
+        current = streams.current()
+        try:
+            streams.use(streams.prepare)
+            admission = self.cache.admit(list(map(_keys, batches)), list(map(_keys, queued)), pins)
+            streams.order(streams.prepare, streams.copy)
+            streams.use(streams.copy)
+            if admission is not None:
+                self.cache.move(admission.early)
+        finally:
+            streams.use(current)
+        event = streams.mark(streams.copy, name=batches[-1].serial % _PIN_BITS)
+        delivery = _Delivery(event, admission)
+        for batch in batches:
+            batch.delivery = delivery
 
     def _release_unwanted(self) -> None:
         while self.abandoned:
@@ -222,5 +267,11 @@ class InFlightBatches:
             self.release(oldest)
 
 
-def _pin(serial: int) -> int:
-    return 1 << serial % _PIN_BITS
+def _pin(batch: InFlight) -> int:
+    return 1 << batch.serial % _PIN_BITS
+
+
+def _keys(batch: InFlight) -> torch.Tensor:
+    assert batch.prepared is not None
+    keys: torch.Tensor = batch.prepared.keys
+    return keys

@@ -6,7 +6,6 @@ of training. The rows themselves change when the batch is committed, at its forw
 
 from collections import deque
 from collections.abc import Callable, Iterator, Set
-from typing import NamedTuple
 
 import torch
 
@@ -24,24 +23,16 @@ from sharded_tbe.kernels.keymap.buffers import (
     KeyMapViews,
     entries_of,
 )
-from sharded_tbe.kernels.keymap.choose import Replacement
 from sharded_tbe.kernels.keymap.index import rows_of
-from sharded_tbe.kernels.keymap.noticed import Noticed
 from sharded_tbe.kernels.lookup.bounds import NO_ID
 from sharded_tbe.kernels.ops import map_ops_for
 from sharded_tbe.kernels.portable import for_torch
 from sharded_tbe.sizing import MAX_CLOCK
 from sharded_tbe.storage.allocation import Storage
+from sharded_tbe.storage.placing import Placed, Placer, replace_entries
+from sharded_tbe.storage.replaying import Capturer
 
 _ROWS_AT_ONCE = 1 << 22  # Work on whole tables needs scratch memory for this many rows.
-
-
-class Placed(NamedTuple):
-    """A training batch with rows in place of its ids, and what that has changed in the map."""
-
-    ids: Ids
-    noticed: Noticed
-    replacement: Replacement
 
 
 def row_values(last_used: torch.Tensor, uses: torch.Tensor, by_uses: bool) -> torch.Tensor:
@@ -57,12 +48,13 @@ class KeyMap:
     ahead, and wait for the device.
     """
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, capturer: Capturer) -> None:
         assert storage.map_buffers is not None
         self._storage = storage
         self._map = storage.map_buffers
         self._position = storage.layout.position
         self._ops = map_ops_for(storage.device)
+        self.placer = Placer(self._map, capturer)
         # A line for each table, in the order of the layout. Only commits and inserts add to them.
         self.counts = torch.zeros(
             len(storage.tables), COUNT_COLUMNS.value, dtype=torch.int64, device=storage.device
@@ -95,11 +87,9 @@ class KeyMap:
         elapsed = self._elapsed + len(self._ahead)
         if self._latest_clock + elapsed + 1 >= MAX_CLOCK:
             raise InvalidStateError(f"a dynamic table can train on {MAX_CLOCK - 1:,} batches")
-        noticed = self._ops.notice(self._map, ids, elapsed)
-        replacement = self._ops.choose(self._map, ids, noticed, elapsed)
-        placed = Placed(ids._replace(indices=noticed.rows), noticed, replacement)
+        placed, finish = self.placer.place(ids, elapsed)
         self._ahead.append(placed)
-        self._replace(replacement.after)
+        finish()
         return placed
 
     def commit(self) -> None:
@@ -117,7 +107,7 @@ class KeyMap:
         """Undo every batch that is placed and not committed."""
         while self._ahead:
             placed = self._ahead[-1]
-            self._replace(placed.replacement.before)
+            replace_entries(self._map, placed.replacement.before)
             self._ops.forget(self._map, placed.ids, placed.noticed)
             self._ahead.pop()
 
@@ -211,7 +201,7 @@ class KeyMap:
         entries = entries_of(table, victims, ids[is_new], clock, 1)
         self.version += 1
         # In this order, an interruption leaves no id with another's weights.
-        self._replace(entries_of(table, victims, NO_ID.value, rules.UNUSED.value, 0))
+        replace_entries(self._map, entries_of(table, victims, NO_ID.value, rules.UNUSED.value, 0))
         self.before_renewal(entries)
         clear(victims)
         self._ops.link(self._map, entries)
@@ -259,7 +249,3 @@ class KeyMap:
         if elapsed:
             self._map.tensors.clocks.add_(self._map.tensors.training, alpha=elapsed)
             self._latest_clock += elapsed
-
-    def _replace(self, entries: Entries) -> None:
-        self._ops.unlink(self._map, entries)
-        self._ops.link(self._map, entries)

@@ -176,7 +176,7 @@ def test_a_module_that_is_collected_during_a_capture_leaves_it_whole():
     for each in (dropped, tbe):
         batch.train(each)
     train(dropped, [random_batch(1, "cuda", size=1000)] * 5)
-    assert dropped._runtime.batches.sorter.graphed
+    assert dropped._runtime.batches.preparer.sizes.graphed
     with capturing() as graph:
         del dropped
         gc.collect()

@@ -98,12 +98,39 @@ def test_recurring_batch_sizes_replay_graphs_with_the_same_results(policy, slots
         for seed in range(60)
     ]
     on_gpu = [batch.to("cuda") for batch in batches]
-    assert_same((train(tbe, on_gpu, ahead=2), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))
-    train(twin, batches, ahead=2)
+    assert_same((train(tbe, on_gpu, ahead=1), snapshot(tbe)), (train(hbm, on_gpu), snapshot(hbm)))
+    train(twin, batches, ahead=1)
     assert tbe.cache_stats() == twin.cache_stats()
-    assert (
-        sum(len(sort.captured_work) for sort in tbe._runtime.batches.sorter.graphed.values()) >= 2
-    )
+    batches = tbe._runtime.batches
+    assert batches.cache.lists.replay.graph and len(batches.preparer.sizes.graphed) >= 2
+
+
+@pytest.mark.parametrize(
+    "placement, ahead, pooling", [("hbm", 0, "sum"), ("hbm", 2, "mean"), ("cached", 7, "sum")]
+)
+def test_graphs_of_the_key_map_change_no_bit(placement, ahead, pooling, monkeypatch):
+    """Ids are evicted in every step, and evaluations rewind the batches that are prefetched."""
+    batches = [random_batch(seed, "cuda", rows=(3000, 2000, 300), size=400) for seed in range(36)]
+
+    def run():
+        dynamic = {"admit_after": 2, "expire_after": 9}
+        options = {"rows": (9000, 9000, 300), "dynamic": dynamic, "pooling": pooling}
+        tbe, outputs = make_module("cuda", placement, **options), []
+        for step, batch in enumerate(batches):
+            for later in batches[step + 1 : step + 1 + ahead]:
+                later.prefetch(tbe)
+            outputs.append(batch.train(tbe))
+            if step % 10 == 9:
+                with torch.no_grad():
+                    outputs.append(batches[0].forward(tbe))
+        graphed = tbe._runtime.keymap.placer.sizes.graphed.values()
+        return (outputs, snapshot(tbe)), tbe.cache_stats().dynamic, any(x.trays for x in graphed)
+
+    actual, counts, has_graphs = run()
+    monkeypatch.setenv("SHARDED_TBE_GRAPHS", "never")
+    expected, expected_counts, _ = run()
+    assert has_graphs and counts == expected_counts and counts["t1"].evictions > 0
+    assert_same(actual, expected)
 
 
 def test_forward_and_backward_on_a_stream_of_the_callers():

@@ -15,16 +15,18 @@ from sharded_tbe import Cache
 from sharded_tbe.embedding.updates import UpdateState
 from sharded_tbe.kernels.batch import Ids, Segments, cut_into_segments
 from sharded_tbe.kernels.buffers import Buffers, Workspace
-from sharded_tbe.kernels.cache.assign import Match
 from sharded_tbe.kernels.cache.policies import POLICIES
-from sharded_tbe.kernels.cache.scan import DirtyCredit
+from sharded_tbe.kernels.cache.scan import DirtyCredit, Ranking
+from sharded_tbe.kernels.cache.select import NEVER, Pairs
 from sharded_tbe.kernels.cache.slots import Slots
+from sharded_tbe.kernels.cache.touch import Misses, Turn
 from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.layout import Layout
 from sharded_tbe.kernels.lookup.backward import Gradients, RowSums
 from sharded_tbe.kernels.lookup.bounds import FAULT_KINDS, Faults
-from sharded_tbe.kernels.lookup.linearize import Linearized
-from sharded_tbe.kernels.lookup.runs import Prepared, SortedKeys
+from sharded_tbe.kernels.lookup.linearize import Linearized, allocate_linearized
+from sharded_tbe.kernels.lookup.runs import Prepared, SortedKeys, allocate_prepared
+from sharded_tbe.kernels.lookup.work import WorkLists
 from sharded_tbe.kernels.ops import TORCH_OPS, TRITON_OPS, Ops
 from sharded_tbe.storage.allocation import Storage
 from sharded_tbe.storage.memory import plan_memory
@@ -90,8 +92,8 @@ def copied(value, storage):
 
 def tensors_in(value):
     """Copies of the tensors in nested tuples. Work lists have no twin, and are left out."""
-    if isinstance(value, Prepared):
-        value = value._replace(work=None)
+    if isinstance(value, WorkLists):
+        return []
     if isinstance(value, torch.Tensor):
         return [value.to("cpu", copy=True)]
     is_nested = isinstance(value, tuple | list)
@@ -101,6 +103,8 @@ def tensors_in(value):
 def outcome_of(result, arguments, storage):
     if storage.device.type == "cuda":
         torch.cuda.synchronize()
+    if isinstance(result, Pairs):  # The lists that were given may have been overwritten.
+        arguments = [each for each in arguments if not isinstance(each, Pairs)]
     written = {"arguments": tensors_in(arguments), "memory": tensors_in(memory_of(storage))}
     return {"result": tensors_in(result)} | written
 
@@ -127,9 +131,11 @@ class Recorder:
         buffers, layout = self.buffers, self.storage.layout
         size = (len(batch.offsets) - 1) // len(ROWS)
         ids = Ids(batch.indices, batch.offsets, cut_into_segments(layout, size, buffers.device))
-        keys = torch.zeros(len(batch.indices), dtype=layout.key_dtype)
-        linearized = self.call("linearize", buffers, ids, keys)._replace(counters=None)
-        prepared = self.call("find_runs", buffers, linearized, SortedKeys(*keys.sort(stable=True)))
+        linearized = allocate_linearized(buffers, len(batch.indices), torch.int32)
+        keys = linearized.keys
+        self.call("linearize", buffers, ids, linearized)
+        prepared = allocate_prepared(buffers, linearized)
+        self.call("find_runs", buffers, linearized, SortedKeys(*keys.sort(stable=True)), prepared)
         self.admit(number, prepared.keys)
 
         out = torch.zeros(ids.output_shape(layout))
@@ -148,12 +154,21 @@ class Recorder:
         # Every second batch finds the one before it still in flight.
         own = 1 << number
         slots.batch_pins.copy_(torch.tensor([own, own | own >> number % 2]))
-        misses = self.call("touch", buffers, slots, policy, keys)
-        credit = DirtyCredit(uses=2, misses=20)
-        victims = self.call("scan_slots", buffers, slots, policy, credit, misses.clock)
-        pairs = self.call("pair", misses.priorities, victims, False)
-        match = Match(pairs, self.call("order_victims", buffers, pairs), misses.bypassed)
-        moves = self.call("assign", buffers, slots, policy, keys, match)
+        # The sweep has two batches, of which the second repeats rows of the first.
+        batches = keys[::2].clone(), keys
+        size, clock = sum(map(len, batches)), slots.clock.clone()
+        never = torch.full((size,), NEVER.value, dtype=torch.int8)
+        misses = Misses(never, keys.new_zeros(size), torch.zeros_like(never), clock)
+        for first, each in zip((0, len(batches[0])), batches, strict=True):
+            self.call("touch", buffers, slots, policy, each, misses, Turn(number + 1, first))
+        ranking = Ranking(clock, torch.zeros_like(slots.scores, dtype=torch.int8))
+        queued = torch.arange(number, sum(ROWS), 3, dtype=keys.dtype)
+        self.call("foresee", buffers, queued, ranking.priorities, NEVER.value - 1)
+        self.call("scan_slots", buffers, slots, policy, DirtyCredit(uses=2, misses=20), ranking)
+        most = 3 if number == 2 else len(slots.scores)
+        pairs = self.call("pair", misses.priorities, ranking.priorities, most, False)
+        pairs = self.call("order_pairs", buffers, misses.keys, pairs)
+        moves = self.call("assign", buffers, slots, policy, misses, pairs)
         early = Transfer(moves.evicted, moves.early, moves.slots, moves.length)
         self.call("transfer", buffers, early)
         self.call("transfer", buffers, Transfer(None, moves.late, moves.slots, moves.length))
@@ -179,7 +194,8 @@ def with_work_lists(buffers, argument):
     if not isinstance(argument, Prepared):
         return argument
     batch = Linearized(argument.keys, argument.grad_offsets)
-    listed = TRITON_OPS.find_runs(buffers, batch, SortedKeys(argument.keys, argument.order))
+    listed = allocate_prepared(buffers, batch)
+    TRITON_OPS.find_runs(buffers, batch, SortedKeys(argument.keys, argument.order), listed)
     return argument._replace(work=listed.work)
 
 
@@ -191,7 +207,8 @@ def replay(variant, operation, device):
             for tensor, saved in zip(memory_of(storage), call.memory, strict=True):
                 tensor.copy_(saved)
             arguments = copied(call.arguments, storage)
-            arguments = [with_work_lists(storage.buffers, argument) for argument in arguments]
+            if operation != "find_runs":
+                arguments = [with_work_lists(storage.buffers, each) for each in arguments]
             result = getattr(TRITON_OPS, operation)(*arguments)
             outcomes.append(outcome_of(result, arguments, storage))
     return outcomes

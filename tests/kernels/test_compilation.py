@@ -33,9 +33,11 @@ def launch_every_kernel_of_the_key_map():
 def test_every_kernel_compiles(tmp_path, architecture):
     binaries = {}
 
-    def compile_once(launcher, programs, *args, warps=4, checked=False, **constants):
+    def compile_once(
+        launcher, programs, *args, warps=4, registers=None, checked=False, **constants
+    ):
         if launcher.name not in binaries:
-            compiled = launcher.compile(args, warps, constants, architecture)
+            compiled = launcher.compile(args, warps, constants, architecture, registers)
             assert f".target sm_{architecture}" in compiled.asm["ptx"]
             binaries[launcher.name] = compiled.asm["cubin"]
 
@@ -60,7 +62,9 @@ def test_every_optimizer_compiles(name):
     """The interpreter accepts more of Python than the compiler does."""
     binaries = []
 
-    def compile_update(launcher, programs, *args, warps=4, checked=False, **constants):
+    def compile_update(
+        launcher, programs, *args, warps=4, registers=None, checked=False, **constants
+    ):
         if launcher.name == "sum_chunks":
             binaries.append(launcher.compile(args, warps, constants, 90).asm["cubin"])
 

@@ -51,5 +51,5 @@ def test_unordered_offsets_are_reported_and_stay_in_range(kernels):
 
 def test_an_access_out_of_range_is_stopped_and_named(kernels):
     message, beyond = kernels("overrun")
-    assert "kernel pool" in message and "of out," in message
+    assert "kernel pool" in message and "of pooling.out," in message
     assert not beyond.any()

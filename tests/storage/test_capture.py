@@ -76,12 +76,12 @@ def test_a_wrong_setting_is_named(monkeypatch):
 def test_capture_waits_for_a_thread_that_uses_the_device(work, caplog):
     batches = [random_batch(seed % 3, "cuda", size=400) for seed in range(12)]
     tbe, hbm = make_module("cuda", "mixed"), make_module("cuda", "hbm")
-    sorter = tbe._runtime.batches.sorter
+    sizes = tbe._runtime.batches.preparer.sizes
     with caplog.at_level(logging.WARNING, "sharded_tbe"), running(work):
         train(tbe, batches, ahead=1)
-    assert not sorter.graphed and caplog.text.count("SHARDED_TBE_GRAPHS=always") == 1
+    assert not sizes.graphed and caplog.text.count("SHARDED_TBE_GRAPHS=always") == 1
     train(tbe, batches * 25, ahead=1)
-    assert sorter.graphed
+    assert sizes.graphed
     train(hbm, batches * 26)
     assert_same(snapshot(tbe), snapshot(hbm))
 
@@ -114,7 +114,7 @@ def test_a_capture_leaves_the_random_numbers_of_a_running_replay_alone():
         with torch.cuda.stream(side):
             for copy in copies:
                 copy.prefetch(tbe)
-        assert bool(tbe._runtime.batches.sorter.graphed) == bool(prefetches)
+        assert bool(tbe._runtime.batches.preparer.sizes.graphed) == bool(prefetches)
         return numbers.cpu()
 
     assert_same(drawn(prefetches=6), drawn(prefetches=0))

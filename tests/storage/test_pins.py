@@ -27,17 +27,23 @@ def whereabouts(tbe):
     return index.where((index >= 0) & (index < PENDING.value), -1)
 
 
+def queued_ids(tbe):
+    """The ids of the prefetched batches that wait for a sweep, and so run no kernel."""
+    prefetched = tbe._runtime.batches.prefetched.values()
+    return {id(batch.inputs[0]) for batch in prefetched if batch.delivery is None}
+
+
 @pytest.mark.parametrize("policy", ["lfu", "lru"])
 @settings(max_examples=25)
 @given(slots=st.integers(1, 6), data=st.data())
-def test_a_prefetch_moves_no_row_of_a_batch_in_flight(policy, slots, data):
+def test_a_prefetch_moves_no_row_of_a_fetched_batch(policy, slots, data):
     tbe, flight = cached(slots, policy), []  # each batch, with its output once it has one
     for _ in range(MAX_IN_FLIGHT - 4):
         batch = batch_of([data.draw(st.lists(st.integers(0, ROWS - 1), min_size=1, max_size=4))])
-        before = whereabouts(tbe)
+        before, queued = whereabouts(tbe), queued_ids(tbe)
         batch.prefetch(tbe)
         after = whereabouts(tbe)
-        for earlier, _ in flight:
+        for earlier in (each for each, _ in flight if id(each.indices) not in queued):
             assert after[earlier.indices].equal(before[earlier.indices])
         resident = (after >= 0).nonzero()[:, 0]
         slot_keys = tbe._runtime.storage.buffers.cache.slot_keys

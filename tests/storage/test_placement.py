@@ -209,8 +209,12 @@ TestAgainstHbm.settings = settings(max_examples=50, stateful_step_count=45)
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "optimizer, cache",
-    [(ADAGRAD, Cache(rows=900, staging_rows=300)), (ADAM, Cache(rows=200, policy="lru"))],
-    ids=["lfu", "small lru"],
+    [
+        (ADAGRAD, Cache(rows=900, staging_rows=300)),
+        (ADAM, Cache(rows=200, policy="lru")),
+        (ADAGRAD, Cache(rows=5000, staging_rows=300)),
+    ],
+    ids=["lfu", "small lru", "shared sweeps"],
 )
 def test_2000_steps_with_random_delays_on_every_stream(optimizer, cache):
     rows, rng = (5000, 3000, 50), random.Random(0)
@@ -236,7 +240,7 @@ def test_2000_steps_with_random_delays_on_every_stream(optimizer, cache):
     order = rng.choices(batches, k=2000)
     queue, outputs = {}, []
     for step, batch in enumerate(order):
-        for ahead in range(step + 1, min(step + rng.randrange(4), 1999) + 1):
+        for ahead in range(step + 1, min(step + rng.randrange(9), 1999) + 1):
             if ahead not in queue:
                 delay()
                 # Fresh tensors, made on the stream that prefetches and freed once used. The ids

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from sharded_tbe._util.checks import check_count
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.optim import BY_CONFIG_NAME, Optimizer
-from sharded_tbe.sizing import Placement, Policy
+from sharded_tbe.sizing import DEEP_PREFETCH, Placement, Policy
 from sharded_tbe.tables import MAX_DIM, Pooling
 
 Dtype = Literal["fp32", "fp16", "bf16"]
@@ -50,6 +50,7 @@ class Workload:
     cache_fraction: float = 0.1
     policy: Policy = "lfu"
     staging_rows: int | None = None
+    prefetch: int = DEEP_PREFETCH  # batches that our side queues, if it has tables in host memory
     lifetime: int | None = None  # batches after which a popularity rank moves to another row
     misses: int | None = None  # of every 256 distinct rows of large tables, how many are new
     warmup: int = 5

@@ -71,7 +71,8 @@ class Planned(Ours):
     def __init__(self, workload: Workload, plan: Plan, device: torch.device) -> None:
         release()
         self.plan = plan
-        super().__init__(replace(workload, placement="cached"), device)  # so that it prefetches
+        prefetching = replace(workload, placement="cached", prefetch=plan.training.prefetch)
+        super().__init__(prefetching, device)
 
     def build(self) -> TableBatchedEmbedding:
         return TableBatchedEmbedding(

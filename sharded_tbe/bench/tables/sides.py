@@ -1,6 +1,5 @@
 """A side of a comparison, the memory that both sides get, and our own side."""
 
-import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -84,6 +83,10 @@ class Side:
     def build(self) -> Any:
         raise NotImplementedError
 
+    @property
+    def prefetch_depth(self) -> int:
+        return 1
+
     def prefetch(self, batch: Inputs) -> None:
         raise NotImplementedError
 
@@ -105,12 +108,12 @@ class Side:
 
     def train(self, batches: Sequence[Inputs], gradient: Tensor) -> Tensor:
         """Take a step on each batch, and return the last output. Host tables are prefetched."""
-        ahead = self.workload.placement != "hbm"
-        if ahead:
-            self.prefetch(batches[0])
-        for batch, following in itertools.pairwise(batches):
-            if ahead:
-                self.prefetch(following)
+        ahead = 0 if self.workload.placement == "hbm" else self.prefetch_depth
+        for batch in batches[:ahead]:
+            self.prefetch(batch)
+        for step, batch in enumerate(batches[:-1]):
+            if ahead and step + ahead < len(batches):
+                self.prefetch(batches[step + ahead])
             self.forward(batch).backward(gradient)
         if ahead:
             self.drain()
@@ -153,6 +156,10 @@ class Ours(Side):
             cache=our_cache(w),
             seed=0,
         )
+
+    @property
+    def prefetch_depth(self) -> int:
+        return self.workload.prefetch
 
     def prefetch(self, batch: Inputs) -> None:
         self.module.prefetch(batch.indices, batch.offsets, batch.batch_size_per_feature_per_rank)

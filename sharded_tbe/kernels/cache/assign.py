@@ -1,4 +1,4 @@
-"""The fourth step in admitting a batch: give each picked miss a slot, and list the copies.
+"""The last step of a sweep: give each picked miss a slot, and list the copies.
 
 This changes the index, but no slot's key or dirty flag. Those describe the data that a slot holds,
 so they change with it, in `transfer.py`.
@@ -31,21 +31,11 @@ from sharded_tbe.kernels.cache.slots import (
     score_in,
     score_in_triton,
 )
+from sharded_tbe.kernels.cache.touch import Misses
 from sharded_tbe.kernels.launch import Ptr, cdiv, kernel
 from sharded_tbe.kernels.portable import for_torch
+from sharded_tbe.kernels.rows import table_of
 from sharded_tbe.kernels.tiles import IDS_BLOCK
-
-# Victims are sorted by the top bits of their keys alone, because int16 sorts twice as fast.
-_SORTED_BITS = 15
-_SORTS_LAST = tl.constexpr((1 << _SORTED_BITS) - 1)
-
-
-class Match(NamedTuple):
-    """Miss `pairs.misses[i]` is to get the slot `pairs.victims[victim_order[i]]`."""
-
-    pairs: Pairs
-    victim_order: Ptr
-    bypassed: Ptr  # As in `Misses`.
 
 
 class Moves(NamedTuple):
@@ -61,49 +51,14 @@ class Moves(NamedTuple):
     late: Ptr  # The new row otherwise. It moves between two kernels of the model's stream.
 
 
-def _unsorted_bits(buffers: Buffers) -> int:
-    return max(buffers.layout.no_key.bit_length() - _SORTED_BITS, 0)
-
-
-def order_victims_torch(buffers: Buffers, pairs: Pairs) -> torch.Tensor:
-    """The order of the picked slots by the addresses of their rows, roughly."""
-    keys = buffers.require_cache().slot_keys[pairs.victims[: int(pairs.length)]]
-    return (keys >> _unsorted_bits(buffers)).argsort(stable=True)
-
-
-def order_victims_triton(buffers: Buffers, pairs: Pairs) -> torch.Tensor:
-    sort_keys = torch.empty_like(pairs.victims, dtype=torch.int16)
-    _victim_sort_keys(
-        cdiv(sort_keys.numel(), IDS_BLOCK),
-        buffers.require_cache().slot_keys,
-        pairs,
-        _unsorted_bits(buffers),
-        sort_keys,
-        sort_keys.numel(),
-        checked=buffers.checked,
-        BLOCK=IDS_BLOCK,
-    )
-    return sort_keys.argsort(stable=True)
-
-
-@kernel
-def _victim_sort_keys(
-    slot_keys: Ptr, pairs: Pairs, unsorted_bits: int, out: Ptr, size: int, BLOCK: tl.constexpr
-) -> None:
-    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = position < load(pairs.length, 0)
-    key = load(slot_keys, load(pairs.victims, position, live), live)
-    store(out, position, tl.where(live, key >> unsorted_bits, _SORTS_LAST), position < size)
-
-
 def assign_torch(
-    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor, match: Match
+    buffers: Buffers, slots: Slots, policy: EvictionPolicy, misses: Misses, pairs: Pairs
 ) -> Moves:
-    """Point the index at the new slots. `keys` are the batch's, sorted."""
-    cache, no_key, length = buffers.require_cache(), buffers.layout.no_key, int(match.pairs.length)
-    miss, slot = match.pairs.misses[:length], match.pairs.victims[match.victim_order[:length]]
-    late, dirty = match.bypassed[miss] != 0, cache.dirty[slot] != 0
-    new_key, old_key = keys[miss], cache.slot_keys[slot]
+    """Point the index at the new slots: miss `pairs.misses[i]` gets slot `pairs.victims[i]`."""
+    cache, no_key, length = buffers.require_cache(), buffers.layout.no_key, int(pairs.length)
+    miss, slot = pairs.misses[:length], pairs.victims[:length]
+    late, dirty = misses.bypassed[miss] != 0, cache.dirty[slot] != 0
+    new_key, old_key = misses.keys[miss], cache.slot_keys[slot]
     new, old = entries_torch(buffers, new_key), entries_torch(buffers, old_key)
 
     remembered = for_torch(policy.remembered)(slots.scores[slot[old.cached]].int())
@@ -116,7 +71,7 @@ def assign_torch(
     count_torch(slots, EVICTIONS, old.table[old.cached])
     count_torch(slots, WRITE_BACKS, old.table[dirty])
     return Moves(
-        length=match.pairs.length,
+        length=pairs.length,
         slots=slot,
         evicted=old_key.where(dirty, no_key),
         early=new_key.where(~late, no_key),
@@ -125,23 +80,23 @@ def assign_torch(
 
 
 def assign_triton(
-    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor, match: Match
+    buffers: Buffers, slots: Slots, policy: EvictionPolicy, misses: Misses, pairs: Pairs
 ) -> Moves:
-    size = min(keys.numel(), slots.scores.numel())
+    size = pairs.victims.numel()
     out = Moves(
-        length=match.pairs.length.new_empty(1),
-        slots=match.pairs.victims.new_empty(size),
-        evicted=keys.new_empty(size),
-        early=keys.new_empty(size),
-        late=keys.new_empty(size),
+        length=pairs.length.new_empty(1),
+        slots=pairs.victims.new_empty(size),
+        evicted=misses.keys.new_empty(size),
+        early=misses.keys.new_empty(size),
+        late=misses.keys.new_empty(size),
     )
     _assign(
         cdiv(size, IDS_BLOCK),
         buffers.args,
         slots,
         policy_args(policy),
-        keys,
-        match,
+        misses,
+        pairs,
         out,
         checked=buffers.checked,
         BLOCK=IDS_BLOCK,
@@ -154,24 +109,25 @@ def _assign(
     buffers: BufferArgs,
     slots: Slots,
     policy: EvictionPolicy,
-    keys: Ptr,
-    match: Match,
+    misses: Misses,
+    pairs: Pairs,
     out: Moves,
     BLOCK: tl.constexpr,
 ) -> None:
     """A lane takes one pair of a miss and a slot."""
     first = tl.program_id(0) * BLOCK
     pair = first + tl.arange(0, BLOCK)
-    length = load(match.pairs.length, 0)
+    length = load(pairs.length, 0)
     store(out.length, 0, length, first == 0)
     live = pair < length
     if first < length:
-        miss = load(match.pairs.misses, pair, live)
-        slot = load(match.pairs.victims, load(match.victim_order, pair, live), live)
-        late = load(match.bypassed, miss, live) != 0
+        miss = load(pairs.misses, pair, live)
+        slot = load(pairs.victims, pair, live)
+        late = load(misses.bypassed, miss, live) != 0
         dirty = load(buffers.cache.dirty, slot, live) != 0
-        new_key, old_key = load(keys, miss, live), load(buffers.cache.slot_keys, slot, live)
-        new, old = entries_of(buffers, new_key, live), entries_of(buffers, old_key, live)
+        new_key, old_key = load(misses.keys, miss, live), load(buffers.cache.slot_keys, slot, live)
+        new = entries_of(buffers, table_of(buffers, new_key), new_key, live)
+        old = entries_of(buffers, table_of(buffers, old_key), old_key, live)
         old_score = policy.remembered(load(slots.scores, slot, live).to(tl.int32))
         new_score = score_in_triton(load(buffers.cache.entries, new.entry, live))
 

@@ -14,15 +14,15 @@ from typing import NamedTuple
 import triton.language as tl
 
 from sharded_tbe.kernels.access import FP32_EXPONENT_BIAS, FP32_MANTISSA_BITS
-from sharded_tbe.kernels.cache.select import NEVER
+from sharded_tbe.kernels.cache.select import MOST_PRIORITY
 from sharded_tbe.kernels.launch import Tile
 from sharded_tbe.kernels.lowering import Bound
 from sharded_tbe.kernels.portable import for_triton
 from sharded_tbe.sizing import Policy
 
-# An empty slot has priority 0 and a pinned one NEVER, so scores have the priorities between.
-MOST_USES = tl.constexpr(NEVER.value - 2)
-_MOST_AGE = tl.constexpr(32000)
+# An empty slot has priority 0, so scores have those from 1 on.
+MOST_USES = tl.constexpr(MOST_PRIORITY.value - 1)
+_MOST_AGE = tl.constexpr(20000)
 # LRU tells apart four ages in each doubling: those of the exponent and two bits of the mantissa.
 _AGE_BITS = tl.constexpr(2)
 
@@ -31,8 +31,8 @@ class EvictionPolicy(NamedTuple):
     """How a cache scores its rows."""
 
     used: Callable[[Tile], Tile]  # The new score of a row that a batch uses, hit or miss.
-    aged: Callable[[Tile], Tile]  # The new score of every slot, once per batch.
-    priority: Callable[[Tile], Tile]  # From 1 to NEVER - 1. The lowest are evicted first.
+    aged: Callable[[Tile], Tile]  # The new score of every slot, once per sweep.
+    priority: Callable[[Tile], Tile]  # From 1 to MOST_PRIORITY. The lowest are evicted first.
     remembered: Callable[[Tile], Tile]  # What an evicted row keeps, from 0 to MOST_USES.
     # Whether a score counts uses. Such scores are halved now and then, can be set by `warm_cache`,
     # and give credit to dirty rows.
@@ -55,7 +55,7 @@ def _fewest_uses_first(uses: Tile) -> Tile:
     return uses + 1
 
 
-def _one_batch_older(age: Tile) -> Tile:
+def _one_sweep_older(age: Tile) -> Tile:
     return tl.minimum(age + 1, _MOST_AGE)
 
 
@@ -63,7 +63,7 @@ def _oldest_first(age: Tile) -> Tile:
     # The upper bits of a float are a piecewise linear logarithm of it.
     bits = tl.cast(tl.cast(age, tl.float32), tl.int32, bitcast=True)
     logarithm = (bits >> (FP32_MANTISSA_BITS - _AGE_BITS)) - (FP32_EXPONENT_BIAS << _AGE_BITS)
-    return NEVER - 1 - logarithm
+    return MOST_PRIORITY - logarithm
 
 
 POLICIES: dict[Policy, EvictionPolicy] = {
@@ -76,7 +76,7 @@ POLICIES: dict[Policy, EvictionPolicy] = {
     ),
     "lru": EvictionPolicy(
         used=_zero,
-        aged=_one_batch_older,
+        aged=_one_sweep_older,
         priority=_oldest_first,
         remembered=_zero,
         counts_uses=False,

@@ -1,4 +1,4 @@
-"""The third step in admitting a batch: pick as many misses as victims, lowest priorities first.
+"""The third step in a sweep: pick as many misses as victims, lowest priorities first.
 
 There are few priorities, so a histogram finds the threshold. Nothing is sorted, and no count goes
 to the host.
@@ -17,6 +17,9 @@ from sharded_tbe.kernels.tiles import shared_grid
 
 PRIORITIES = tl.constexpr(64)
 NEVER = tl.constexpr(PRIORITIES.value - 1)  # The priority of what may not be picked.
+# Below that come the rows that queued batches will use, from the next batch down to the latest.
+NEXT_USES = 4
+MOST_PRIORITY = tl.constexpr(NEVER.value - NEXT_USES - 1)  # Of any other row in a slot.
 
 _BLOCK, _MOST_PROGRAMS = 1024, 1024
 # A block makes two counts in one scan, as the halves of an int32.
@@ -25,18 +28,21 @@ _HALF_MASK = tl.constexpr((1 << _HALF_BITS.value) - 1)
 
 
 class Pairs(NamedTuple):
-    """The positions that were picked, each list ascending. Only the first `length` are set."""
+    """The positions that were picked. Only the first `length` are set."""
 
     misses: Ptr
     victims: Ptr
     length: Ptr  # One element.
 
 
-def pair_torch(misses: torch.Tensor, victims: torch.Tensor, checked: bool) -> Pairs:
-    """Pick as many from each list of priorities as both can give. Ties go to the low positions."""
+def pair_torch(misses: torch.Tensor, victims: torch.Tensor, most: int, checked: bool) -> Pairs:
+    """Pick as many from each list of priorities as both can give, up to `most`.
+
+    Ties go to the low positions, and the results ascend.
+    """
     candidates = (misses, victims)
     at_most = [torch.bincount(each, minlength=PRIORITIES.value).cumsum(0) for each in candidates]
-    wanted = min(int(totals[NEVER.value - 1]) for totals in at_most)
+    wanted = min(most, *(int(totals[NEVER.value - 1]) for totals in at_most))
 
     def pick(priorities: torch.Tensor, totals: torch.Tensor) -> torch.Tensor:
         threshold = int((totals < wanted).sum())
@@ -59,7 +65,7 @@ class _Candidates(NamedTuple):
     totals: Ptr  # For the whole list.
 
 
-def pair_triton(misses: torch.Tensor, victims: torch.Tensor, checked: bool) -> Pairs:
+def pair_triton(misses: torch.Tensor, victims: torch.Tensor, most: int, checked: bool) -> Pairs:
     def integers(size: int) -> torch.Tensor:
         return misses.new_empty(size, dtype=torch.int32)
 
@@ -72,13 +78,14 @@ def pair_triton(misses: torch.Tensor, victims: torch.Tensor, checked: bool) -> P
         return candidates
 
     def pick(candidates: _Candidates, other: _Candidates) -> torch.Tensor:
-        picked = integers(min(candidates.size, other.size))
+        picked = integers(most)
         _pick(
             shared_grid(candidates.size, _BLOCK, _MOST_PROGRAMS),
             candidates,
             other.totals,
             picked,
             length,
+            most,
             checked=checked,
             BLOCK=_BLOCK,
             PROGRAMS=_MOST_PROGRAMS,
@@ -112,11 +119,13 @@ def _pick(
     other_totals: Ptr,
     picked: Ptr,
     length: Ptr,
+    most: int,
     BLOCK: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
     """Take every member below the threshold, and the first `quota` of those tied at it."""
     wanted = tl.minimum(load(candidates.totals, NEVER - 1), load(other_totals, NEVER - 1))
+    wanted = tl.minimum(wanted, most)
     store(length, 0, wanted, tl.program_id(0) == 0)
     totals = load(candidates.totals, tl.arange(0, PRIORITIES))
     threshold = tl.sum((totals < wanted).to(tl.int32))
@@ -130,8 +139,11 @@ def _pick(
     below = tl.sum(load(candidates.counts, at_threshold - 1, earlier & (threshold > 0)))
     tied = tl.sum(load(candidates.counts, at_threshold, earlier)) - below
 
+    # Most programs take nothing when there are few misses.
+    limit = tl.where(tied < quota, threshold, threshold - 1)
+    takes_any = load(candidates.counts, tl.program_id(0) * PRIORITIES + limit, limit >= 0) > 0
     first_block = tl.program_id(0) * candidates.blocks_per_program
-    for block in range(candidates.blocks_per_program):
+    for block in range(tl.where(takes_any, candidates.blocks_per_program, 0)):
         position = (first_block + block) * BLOCK + tl.arange(0, BLOCK)
         inside = position < candidates.size
         priority = load(candidates.priorities, position, inside, NEVER).to(tl.int32)

@@ -1,8 +1,8 @@
 """The cache's bookkeeping, and the helpers with which its operations read and count.
 
 A row without a slot has a negative entry in the index, which holds its *history*: its score, and
-whether it has *bypassed* the cache. A row has if a batch asked for it and it got no slot, so that
-the batch may still be using it in host memory.
+the last sweep in which it *bypassed* the cache, if any. A row has if a batch asked for it and it
+got no slot, so that the batch may still be using it in host memory.
 """
 
 from __future__ import annotations
@@ -17,16 +17,21 @@ from sharded_tbe.kernels.access import add
 from sharded_tbe.kernels.buffers import BufferArgs, Buffers
 from sharded_tbe.kernels.launch import Aligned, Tile
 from sharded_tbe.kernels.layout import DIM, FIRST_ENTRY, FIRST_KEY, OFFSET
-from sharded_tbe.kernels.portable import for_triton
-from sharded_tbe.kernels.rows import table_field, table_of
+from sharded_tbe.kernels.portable import for_torch, for_triton
+from sharded_tbe.kernels.rows import table_field
 
 NO_HISTORY = -1  # The entry of a row with score 0 that has not bypassed the cache.
+_SCORE_BITS = tl.constexpr(6)
+_SCORE_MASK = tl.constexpr((1 << _SCORE_BITS.value) - 1)
+# Sweeps are numbered from 1 to this, over and over. A row whose history has the number of the
+# current sweep by coincidence only bypasses the cache once more.
+SWEEP_NUMBERS = 2 ** (31 - _SCORE_BITS.value) - 1
 # The columns of `Slots.counters`.
 REQUESTED, UNIQUE, MISSES, ADMITTED, EVICTIONS, WRITE_BACKS, COUNTER_COLUMNS = (
     tl.constexpr(column) for column in range(7)
 )
-# The elements of `Slots.batch_pins`: the bit of the batch that is being admitted, and the bits of
-# all batches in flight, that one included.
+# The elements of `Slots.batch_pins`: the bits of the batches that are being admitted, and the bits
+# of all batches that have their rows, those included.
 OWN_PIN, LIVE_PINS = (tl.constexpr(element) for element in range(2))
 _NO_TABLE = tl.constexpr(2**30)
 
@@ -43,22 +48,22 @@ class Slots(NamedTuple):
     counters: Aligned  # The statistics, with a line for each table. They decide nothing.
 
 
-def history(score: Tile, bypassed: Tile) -> Tile:
-    """The entry of a row that has no slot."""
-    return ~(score << 1 | bypassed)
+def _history(score: Tile, bypassed: Tile) -> Tile:
+    """The entry of a row that has no slot. `bypassed` is the number of a sweep, or 0."""
+    return ~((tl.zeros_like(score) + bypassed) << _SCORE_BITS | score)
 
 
-def score_in(entry: Tile) -> Tile:
-    return ~entry >> 1
+def _score_in(entry: Tile) -> Tile:
+    return ~entry & _SCORE_MASK
 
 
-def bypassed_in(entry: Tile) -> Tile:
-    return ~entry & 1
+def _bypassed_in(entry: Tile) -> Tile:
+    return ~entry >> _SCORE_BITS
 
 
-history_triton = for_triton(history)
-score_in_triton = for_triton(score_in)
-bypassed_in_triton = for_triton(bypassed_in)
+history, history_triton = for_torch(_history), for_triton(_history)
+score_in, score_in_triton = for_torch(_score_in), for_triton(_score_in)
+bypassed_in, bypassed_in_triton = for_torch(_bypassed_in), for_triton(_bypassed_in)
 
 
 class Entries(NamedTuple):
@@ -94,8 +99,7 @@ def count_torch(slots: Slots, column: tl.constexpr, tables: torch.Tensor) -> Non
 
 
 @triton.jit
-def entries_of(buffers: BufferArgs, key: Tile, live: Tile) -> Entries:
-    table = table_of(buffers, key)
+def entries_of(buffers: BufferArgs, table: Tile, key: Tile, live: Tile) -> Entries:
     first_entry = table_field(buffers, table, FIRST_ENTRY)
     entry = first_entry + key - table_field(buffers, table, FIRST_KEY)
     return Entries(table, entry, live & (key != buffers.no_key) & (first_entry >= 0))

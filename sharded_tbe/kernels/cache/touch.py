@@ -1,10 +1,11 @@
-"""The first step in admitting a batch: pin and score its hits, and give its misses priorities."""
+"""The first step of a sweep: pin and score each batch's hits, and list its misses."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 from sharded_tbe.kernels.access import add, load, store
@@ -16,6 +17,7 @@ from sharded_tbe.kernels.cache.slots import (
     OWN_PIN,
     REQUESTED,
     UNIQUE,
+    Entries,
     Slots,
     bypassed_in,
     bypassed_in_triton,
@@ -30,25 +32,42 @@ from sharded_tbe.kernels.cache.slots import (
     score_in,
     score_in_triton,
 )
-from sharded_tbe.kernels.launch import Aligned, Long, Ptr, cdiv, kernel
+from sharded_tbe.kernels.launch import Aligned, Long, Ptr, Tile, cdiv, kernel
 from sharded_tbe.kernels.portable import for_torch
-from sharded_tbe.kernels.tiles import IDS_BLOCK
+from sharded_tbe.kernels.rows import table_of_sorted
+from sharded_tbe.kernels.tiles import FEW_REGISTERS, IDS_BLOCK, SORTED_BLOCK, SORTED_WARPS
 
 # Each doubling of a miss's uses within the batch, up to this many, counts as one more of score.
 _DOUBLINGS = tl.constexpr(8)
 
 
 class Misses(NamedTuple):
-    """What a batch's misses ask for. A miss is marked at the first of its sorted ids."""
+    """The misses of a sweep, with an element for each sorted id of its batches, end to end.
 
-    priorities: Ptr  # The most used miss has the lowest. Other ids have NEVER.
-    bypassed: Ptr  # Whether the row had bypassed the cache before this batch.
-    clock: Ptr  # The cache's clock before this batch.
+    A row is listed at its first use. Only `priorities` has a meaning at the other elements.
+    """
+
+    priorities: Aligned  # The most used miss has the lowest. Other ids have NEVER.
+    keys: Ptr
+    bypassed: Ptr  # Whether the row had bypassed the cache before this sweep.
+    clock: Ptr  # The cache's clock before this sweep.
+
+
+class Turn(NamedTuple):
+    """A batch's place in a sweep."""
+
+    sweep: int  # Its number. See SWEEP_NUMBERS.
+    first: int  # Of the batch's elements in `Misses`.
 
 
 def touch_torch(
-    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor
-) -> Misses:
+    buffers: Buffers,
+    slots: Slots,
+    policy: EvictionPolicy,
+    keys: torch.Tensor,
+    misses: Misses,
+    turn: Turn,
+) -> None:
     """Look sorted `keys` up. A miss counts as having bypassed the cache until it gets a slot."""
     index, used = buffers.require_cache().entries, for_torch(policy.used)
     distinct, uses = keys.unique_consecutive(return_counts=True)
@@ -62,46 +81,63 @@ def touch_torch(
     slots.pins[hit_slots] |= slots.batch_pins[OWN_PIN.value]
     slots.scores[hit_slots] = used(slots.scores[hit_slots])
 
-    scores = used(score_in(found[miss]))
-    index[entries[miss]] = history(scores, bypassed=1)
-    doublings = (uses[miss, None] >= 2 << torch.arange(_DOUBLINGS.value)).sum(1)
-    out = Misses(
-        priorities=torch.full_like(keys, NEVER.value, dtype=torch.int8),
-        bypassed=torch.zeros_like(keys, dtype=torch.int8),
-        clock=slots.clock.clone(),
-    )
-    priorities = (NEVER.value - 1 - (scores + doublings)).clamp(min=0)
-    out.priorities[starts[miss]] = priorities.to(torch.int8)
-    out.bypassed[starts[miss]] = bypassed_in(found[miss]).to(torch.int8)
-    slots.page_clocks[pages_torch(buffers, slots, keys[starts[miss]])] = out.clock
-    slots.clock.add_(len(scores))
+    scores = used(score_in(found))
+    index[entries[miss]] = history(scores[miss], turn.sweep)
+    is_new = miss & (bypassed_in(found) != turn.sweep)
+    doublings = (uses[is_new, None] >= 2 << torch.arange(_DOUBLINGS.value)).sum(1)
+    priorities = (NEVER.value - 1 - (scores[is_new] + doublings)).clamp(min=0)
+    new_keys, listed = keys[starts[is_new]], turn.first + starts[is_new]
+    misses.priorities[listed] = priorities.to(torch.int8)
+    misses.keys[listed] = new_keys
+    misses.bypassed[listed] = (bypassed_in(found[is_new]) != 0).to(torch.int8)
+    slots.page_clocks[pages_torch(buffers, slots, new_keys)] = misses.clock
+    slots.clock.add_(len(new_keys))
 
     slots.counters[:, REQUESTED.value].index_add_(0, tables, uses)
     count_torch(slots, UNIQUE, tables)
-    count_torch(slots, MISSES, tables[miss])
-    return out
+    count_torch(slots, MISSES, tables[is_new])
 
 
 def touch_triton(
-    buffers: Buffers, slots: Slots, policy: EvictionPolicy, keys: torch.Tensor
-) -> Misses:
-    out = Misses(
-        priorities=torch.empty_like(keys, dtype=torch.int8),
-        bypassed=torch.empty_like(keys, dtype=torch.int8),
-        clock=slots.clock.clone(),
-    )
+    buffers: Buffers,
+    slots: Slots,
+    policy: EvictionPolicy,
+    keys: torch.Tensor,
+    misses: Misses,
+    turn: Turn,
+) -> None:
     _touch(
-        cdiv(keys.numel(), IDS_BLOCK),
+        cdiv(keys.numel(), SORTED_BLOCK),
         buffers.args,
         slots,
         policy_args(policy),
         keys,
         keys.numel(),
-        out,
+        misses,
+        turn,
+        warps=SORTED_WARPS,
+        registers=FEW_REGISTERS,
         checked=buffers.checked,
-        BLOCK=IDS_BLOCK,
+        BLOCK=SORTED_BLOCK,
     )
-    return out
+
+
+@triton.jit
+def _first_uses(
+    buffers: BufferArgs, keys: Ptr, key_count: Tile, BLOCK: tl.constexpr
+) -> tuple[Tile, Entries, Tile]:
+    """This program's sorted keys, their entries, and which are the first use of a cached row."""
+    first = tl.program_id(0) * BLOCK
+    position = first + tl.arange(0, BLOCK)
+    inside = position < key_count
+    key, last_key = (
+        load(keys, position, inside),
+        load(keys, tl.minimum(first + BLOCK, key_count) - 1),
+    )
+    table = table_of_sorted(buffers, key, load(keys, first), last_key)
+    entries = entries_of(buffers, table, key, inside)
+    earlier_key = load(keys, position - 1, inside & (position > 0), -1)
+    return key, entries, entries.cached & (earlier_key != key)
 
 
 @kernel
@@ -111,15 +147,14 @@ def _touch(
     policy: EvictionPolicy,
     keys: Ptr,
     key_count: int,
-    out: Misses,
+    misses: Misses,
+    turn: Turn,
     BLOCK: tl.constexpr,
 ) -> None:
     """A lane takes one sorted id, and the lane of a row's first use acts for the row."""
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = position < key_count
-    key = load(keys, position, inside)
-    table, entry, cached = entries_of(buffers, key, inside)
-    first_use = cached & (load(keys, position - 1, inside & (position > 0), -1) != key)
+    key, entries, first_use = _first_uses(buffers, keys, key_count, BLOCK)
+    table, entry, cached = entries
     found = load(buffers.cache.entries, entry, first_use)
     hit, miss = first_use & (found >= 0), first_use & (found < 0)
     slot = found & (PENDING - 1)
@@ -131,19 +166,60 @@ def _touch(
     tl.debug_barrier()
     store(slots.pins, slot, pins | load(slots.batch_pins, OWN_PIN), hit)
     store(slots.scores, slot, score, hit)
-    store(buffers.cache.entries, entry, history_triton(score, 1), miss)
+    store(buffers.cache.entries, entry, history_triton(score, turn.sweep), miss)
 
-    worth = score
-    for doubling in tl.static_range(_DOUBLINGS):
-        last_use = position + (2 << doubling) - 1
-        worth += (load(keys, last_use, miss & (last_use < key_count), -1) == key).to(tl.int32)
-    priority = tl.where(miss, tl.maximum(NEVER - 1 - worth, 0), NEVER)
-    store(out.priorities, position, priority, inside)
-    store(out.bypassed, position, tl.where(miss, bypassed_in_triton(found), 0), inside)
-    store(slots.page_clocks, page_of(buffers, slots, table, key), load(out.clock, 0), miss)
-    misses = tl.sum(miss.to(tl.int32))
-    add(slots.clock, 0, misses, misses > 0)
-    count(slots, table, cached, (cached, first_use, miss), REQUESTED)
+    is_new = miss & (bypassed_in_triton(found) != turn.sweep)
+    new_rows = tl.sum(is_new.to(tl.int32))
+    if new_rows > 0:
+        worth = score
+        for doubling in tl.static_range(_DOUBLINGS):
+            last_use = position + (2 << doubling) - 1
+            worth += (load(keys, last_use, is_new & (last_use < key_count), -1) == key).to(tl.int32)
+        listed = turn.first + position
+        store(misses.priorities, listed, tl.maximum(NEVER - 1 - worth, 0), is_new)
+        store(misses.keys, listed, key, is_new)
+        store(misses.bypassed, listed, bypassed_in_triton(found) != 0, is_new)
+        store(slots.page_clocks, page_of(buffers, slots, table, key), load(misses.clock, 0), is_new)
+        add(slots.clock, 0, new_rows, new_rows > 0)
+    count(slots, table, cached, (cached, first_use, is_new), REQUESTED)
+
+
+def foresee_torch(
+    buffers: Buffers, keys: torch.Tensor, priorities: torch.Tensor, priority: int
+) -> None:
+    """Give this priority to the slots of a batch that is queued for a later sweep."""
+    _, entries, cached = entries_torch(buffers, keys)
+    found = buffers.require_cache().entries[entries[cached]]
+    priorities[found[found >= 0] % PENDING.value] = priority
+
+
+def foresee_triton(
+    buffers: Buffers, keys: torch.Tensor, priorities: torch.Tensor, priority: int
+) -> None:
+    _foresee(
+        cdiv(keys.numel(), IDS_BLOCK),
+        buffers.args,
+        keys,
+        keys.numel(),
+        priorities,
+        priority,
+        checked=buffers.checked,
+        BLOCK=IDS_BLOCK,
+    )
+
+
+@kernel
+def _foresee(
+    buffers: BufferArgs,
+    keys: Ptr,
+    key_count: int,
+    priorities: Ptr,
+    priority: int,
+    BLOCK: tl.constexpr,
+) -> None:
+    _, entries, first_use = _first_uses(buffers, keys, key_count, BLOCK)
+    found = load(buffers.cache.entries, entries.entry, first_use, -1)
+    store(priorities, found & (PENDING - 1), priority, found >= 0)
 
 
 def halve_history_torch(buffers: Buffers) -> None:
@@ -163,4 +239,9 @@ def _halve_history(entries: Aligned, size: Long, BLOCK: tl.constexpr) -> None:
     position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     entry = load(entries, position, position < size)
     score = score_in_triton(entry)
-    store(entries, position, history_triton(score >> 1, bypassed_in_triton(entry)), score > 0)
+    store(
+        entries,
+        position,
+        history_triton(score >> 1, bypassed_in_triton(entry)),
+        (entry < 0) & (score > 0),
+    )

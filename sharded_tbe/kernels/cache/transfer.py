@@ -34,7 +34,7 @@ class Transfer(NamedTuple):
 
     Keys may be `no_key`, and either list may be None. There are four uses:
 
-    - the early copies of a batch have both lists, and give each slot its new key;
+    - the early copies of a sweep have both lists, and give each slot its new key;
     - its late copies have only `loaded`, and also point the index at the slots, which were pending;
     - a flush has only `evicted`, and no `slots`: i is the slot, and only dirty rows are written;
     - the reload after a flush has only `loaded`, and no `slots`.
@@ -102,7 +102,7 @@ def transfer_triton(buffers: Buffers, job: Transfer) -> None:
     block = tiles(width).copied
     if buffers.layout.vector == 1:
         block //= 2
-    if not all(tiers.per_row for tiers in buffers.states.values()):
+    if buffers.has_elementwise_state:
         block //= 2
     _transfer(
         shared_grid(size, block, LATE_COPY_PROGRAMS if job.is_late else COPY_PROGRAMS),

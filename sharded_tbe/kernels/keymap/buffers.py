@@ -6,6 +6,7 @@ the table's heads, and `links` leads from row to row. The order within a chain a
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -191,6 +192,13 @@ class MapBuffers:
         self.args = Bound(self.tensors)
         self.search_programs = len(program_tables)
         self.max_dim = max(layout.tables[position].dim for position in self.dynamic)
+
+    def with_clocks(self, clocks: torch.Tensor) -> MapBuffers:
+        """The same map, for operations that are to go by other clocks."""
+        other = copy.copy(self)
+        other.tensors = self.tensors._replace(clocks=clocks)
+        other.args = Bound(other.tensors)
+        return other
 
     def views(self, table: int) -> KeyMapViews:
         line, tensors = self.lines[table], self.tensors

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.buffers import BufferArgs, Buffers, Workspace
-from sharded_tbe.kernels.launch import Aligned, Ptr, Tile, kernel
+from sharded_tbe.kernels.launch import Aligned, Ptr, Several, Tile, cdiv, kernel
 from sharded_tbe.kernels.layout import Layout
 from sharded_tbe.kernels.lookup.runs import Prepared
 from sharded_tbe.kernels.lookup.update import (
@@ -38,12 +38,18 @@ from sharded_tbe.kernels.lookup.work import (
     load_item,
     load_long_run,
 )
-from sharded_tbe.kernels.rows import table_info, table_of
-from sharded_tbe.kernels.tiles import CHUNK, backward_grid, shared_grid, tiles
+from sharded_tbe.kernels.rows import table_info
+from sharded_tbe.kernels.tiles import (
+    CHUNK,
+    FEW_REGISTERS,
+    Tiles,
+    ids_per_backward_program,
+    shared_grid,
+)
 
 # The CPU updates this many elements at once, so that its temporaries stay in its cache.
 _CPU_BLOCK = 1 << 19
-_MOST_LONG_RUN_PROGRAMS = 1024
+_MOST_LONG_RUN_PROGRAMS = 2048
 
 
 class Gradients(NamedTuple):
@@ -111,15 +117,15 @@ def backward_torch(
 
 
 class _Pass(NamedTuple):
-    """What the two kernels of a bucket share. One of `update` and `sums` is None.
+    """What the two kernels of a group of buckets share. One of `update` and `sums` is None.
 
     Kernels ask this of `sums`, as Triton 3.6 cannot compare a structure that has a None inside.
     """
 
     keys: Ptr
     work: WorkLists
-    bucket: int
-    chunk_sums: Aligned
+    first_bucket: int
+    chunk_sums: Aligned  # Lines of the group's greatest width.
     update: UpdateArgs
     sums: RowSums
 
@@ -134,32 +140,32 @@ def backward_triton(
     count, chunk = batch.keys.numel(), CHUNK.value
     update: Any = target.args(buffers.dtype) if isinstance(target, Update) else None
     sums: Any = target if update is None else None
-    assert batch.work is not None
-    for number, bucket in enumerate(buffers.layout.buckets):
-        if bucket.frozen:
+    # Elementwise state does not fit in few registers.
+    registers = None if buffers.has_elementwise_state else FEW_REGISTERS
+    for group in buffers.groups:
+        if group.frozen:
             break
-        tile = tiles(bucket.width)
-        chunk_sums = workspace.floats(2 * (count // chunk + 1) * bucket.width)
-        shared = _Pass(batch.keys, batch.work, number, chunk_sums, update, sums)
+        chunk_sums = workspace.floats(2 * (count // chunk + 1) * group.tiles[-1].width)
+        shared = _Pass(batch.keys, batch.work, group.buckets.start, chunk_sums, update, sums)
+        ids_per_program = ids_per_backward_program(count, group.tiles[0].width)
         _sum_runs(
-            backward_grid(count, bucket.feature_share),
+            cdiv(count, ids_per_program),
             buffers.args,
             shared,
             gradients,
-            warps=tile.warps,
+            group.args,
+            ids_per_program,
+            warps=group.warps,
+            registers=registers,
             checked=buffers.checked,
-            WIDTH=bucket.width,
-            RUNS=tile.short_runs,
-            USES=tile.uses,
         )
         _sum_chunks(
             shared_grid(count // (chunk + 1), each=1, most=_MOST_LONG_RUN_PROGRAMS),
             buffers.args,
             shared,
-            warps=max(4, tile.warps),
+            group.args,
+            warps=max(4, group.warps),
             checked=buffers.checked,
-            WIDTH=bucket.width,
-            CHUNKS=tile.chunks,
         )
 
 
@@ -168,7 +174,22 @@ def load_gradients(
     buffers: BufferArgs, gradients: Gradients, position: Tile, live: Tile, dim: Tile, columns: Tile
 ) -> Tile:
     """The gradients of the sorted ids at these positions, as a `[ids, width]` tile in fp32."""
-    first = load(gradients.offsets, position, live).to(tl.int64) * buffers.vector
+    offset = load(gradients.offsets, position, live)
+    return _gradients_at(buffers, gradients, offset, position, live, dim, columns)
+
+
+@triton.jit
+def _gradients_at(
+    buffers: BufferArgs,
+    gradients: Gradients,
+    offset: Tile,
+    position: Tile,
+    live: Tile,
+    dim: Tile,
+    columns: Tile,
+) -> Tile:
+    """The same from their `offset`s, which a loop reads a round ahead so as not to wait twice."""
+    first = offset.to(tl.int64) * buffers.vector
     mask = live[:, None] & (columns < dim[:, None])
     rows = load(gradients.of_output, first[:, None] + columns, mask).to(tl.float32)
     if gradients.factors is not None:
@@ -185,19 +206,18 @@ def _hand_out(
 
 
 @triton.jit
-def _chunk_sum_offset(start: Tile, is_first: Tile, WIDTH: tl.constexpr) -> Tile:
+def _chunk_sum_offset(start: Tile, is_first: Tile, STRIDE: tl.constexpr) -> Tile:
     """Where the sum of the chunk that begins at `start` goes.
 
     Within any CHUNK sorted ids, at most one first chunk of a long run begins, and at most one later
     chunk. So each such stretch has room for two sums.
     """
-    return (start // CHUNK * 2 + is_first.to(tl.int32)).to(tl.int64) * WIDTH
+    return (start // CHUNK * 2 + is_first.to(tl.int32)).to(tl.int64) * STRIDE
 
 
 @triton.jit
-def _own_share(total: Tile) -> tuple[Tile, Tile]:
-    """This program's stretch of a list. Lists are roughly in key order, so gradients stay in L2."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
+def _own_share(total: Tile, program: Tile, programs: Tile) -> tuple[Tile, Tile]:
+    """A program's stretch of a list. Lists are roughly in key order, so gradients stay in L2."""
     each = total // programs
     spare = (total - each * programs).to(tl.int64)
     low = each * program + (spare * program // programs).to(tl.int32)
@@ -210,27 +230,55 @@ def _sum_runs(
     buffers: BufferArgs,
     shared: _Pass,
     gradients: Gradients,
-    WIDTH: tl.constexpr,
-    RUNS: tl.constexpr,
-    USES: tl.constexpr,
+    tiles: Several,
+    ids_per_program: int,
 ) -> None:
-    """Sum and apply the short runs, RUNS at a time, and the pieces, USES gradients at a time.
+    """A program stands for a stretch of the sorted ids, and helps each bucket that reaches it."""
+    for i in tl.static_range(len(tiles)):
+        bucket = shared.first_bucket + i
+        first = counter(shared.work, bucket, LOW) // ids_per_program
+        stop = tl.cdiv(counter(shared.work, bucket, HIGH), ids_per_program)
+        if (tl.program_id(0) >= first) & (tl.program_id(0) < stop):
+            share = _Share(bucket, tl.program_id(0) - first, stop - first)
+            _sum_share(buffers, shared, gradients, share, tiles[i], tiles[len(tiles) - 1].width)
+
+
+class _Share(NamedTuple):
+    """One program's place among those of a bucket."""
+
+    bucket: Tile
+    program: Tile
+    programs: Tile
+
+
+@triton.jit
+def _sum_share(
+    buffers: BufferArgs,
+    shared: _Pass,
+    gradients: Gradients,
+    share: _Share,
+    tile: Tiles,
+    STRIDE: tl.constexpr,
+) -> None:
+    """Sum and apply some of a bucket's pieces, and some of its short runs.
 
     Pieces wait on L2 and short runs on device memory. Each program takes a share of both, so that
     the two waits overlap.
     """
-    columns = tl.arange(0, WIDTH)[None, :]
+    RUNS: tl.constexpr = tile.short_runs
+    columns = tl.arange(0, tile.width)[None, :]
 
-    done, stop = _own_share(counter(shared.work, shared.bucket, PIECES))
-    last = counter(shared.work, shared.bucket, HIGH) - 1
+    pieces = counter(shared.work, share.bucket, PIECES)
+    done, stop = _own_share(pieces, share.program, share.programs)
+    last = counter(shared.work, share.bucket, HIGH) - 1
     while done < stop:
         piece = load_item(shared.work, last - done, True)
-        _sum_piece(buffers, shared, gradients, piece, columns, WIDTH, USES)
+        _sum_piece(buffers, shared, gradients, piece, columns, tile.uses, STRIDE)
         done += 1
 
-    short_runs = counter(shared.work, shared.bucket, SHORT_RUNS)
-    first = counter(shared.work, shared.bucket, LOW)
-    done, stop = _own_share(tl.cdiv(short_runs, RUNS))
+    short_runs = counter(shared.work, share.bucket, SHORT_RUNS)
+    first = counter(shared.work, share.bucket, LOW)
+    done, stop = _own_share(tl.cdiv(short_runs, RUNS), share.program, share.programs)
     while done < stop:
         position = first + done * RUNS + tl.arange(0, RUNS)
         live = position < first + short_runs
@@ -246,8 +294,8 @@ def _sum_piece(
     gradients: Gradients,
     piece: Item,
     columns: Tile,
-    WIDTH: tl.constexpr,
     USES: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
     """Sum one piece. A whole run is then applied, and a chunk is left for `_sum_chunks`."""
     as_block = tl.zeros((1,), tl.int32)  # Adding this makes a block of one row from a scalar.
@@ -257,14 +305,18 @@ def _sum_piece(
     dim = table_info(buffers, table).dim
     if shared.sums is None:
         loaded = load_rows(buffers, table, key, whole, columns)
-    total = tl.zeros((1, WIDTH), tl.float32)
+    total = tl.zeros(columns.shape, tl.float32)
+    lane = tl.arange(0, USES)
+    offset = load(gradients.offsets, piece.start + lane, lane < piece.uses)
     for done in range(0, piece.uses, USES):
-        use = done + tl.arange(0, USES)
-        some = load_gradients(buffers, gradients, piece.start + use, use < piece.uses, dim, columns)
+        use = done + lane
+        position = piece.start + use
+        some = _gradients_at(buffers, gradients, offset, position, use < piece.uses, dim, columns)
+        offset = load(gradients.offsets, position + USES, use + USES < piece.uses)
         total += tl.sum(some, 0)[None, :]
     if piece.kind != WHOLE_RUN:
-        offset = _chunk_sum_offset(piece.start, piece.kind == FIRST_CHUNK, WIDTH)
-        store(shared.chunk_sums, offset + columns, total)
+        line = _chunk_sum_offset(piece.start, piece.kind == FIRST_CHUNK, STRIDE)
+        store(shared.chunk_sums, line + columns, total)
     elif shared.sums is None:
         update_rows(buffers, shared.update, loaded, columns, total)
     else:
@@ -280,8 +332,11 @@ def _sum_short_runs(
     if shared.sums is None:
         loaded = load_rows(buffers, runs.table, key, live, columns)
     total = load_gradients(buffers, gradients, runs.start, live, dim, columns)
+    offset = load(gradients.offsets, runs.start + 1, runs.uses > 1)
     for use in range(1, tl.max(runs.uses)):
-        total += load_gradients(buffers, gradients, runs.start + use, use < runs.uses, dim, columns)
+        position = runs.start + use
+        total += _gradients_at(buffers, gradients, offset, position, use < runs.uses, dim, columns)
+        offset = load(gradients.offsets, position + 1, use + 1 < runs.uses)
     if shared.sums is None:
         update_rows(buffers, shared.update, loaded, columns, total)
     else:
@@ -289,29 +344,38 @@ def _sum_short_runs(
 
 
 @kernel
-def _sum_chunks(
-    buffers: BufferArgs, shared: _Pass, WIDTH: tl.constexpr, CHUNKS: tl.constexpr
-) -> None:
+def _sum_chunks(buffers: BufferArgs, shared: _Pass, tiles: Several) -> None:
     """A program takes one long run at a time, adds up its chunks' sums, and applies the total."""
-    columns = tl.arange(0, WIDTH)[None, :]
+    for i in tl.static_range(len(tiles)):
+        bucket = shared.first_bucket + i
+        _sum_long_runs(buffers, shared, bucket, tiles[i], tiles[len(tiles) - 1].width)
+
+
+@triton.jit
+def _sum_long_runs(
+    buffers: BufferArgs, shared: _Pass, bucket: Tile, tile: Tiles, STRIDE: tl.constexpr
+) -> None:
+    CHUNKS: tl.constexpr = tile.chunks
+    columns = tl.arange(0, tile.width)[None, :]
     as_block = tl.zeros((1,), tl.int32)
     live = as_block == 0
-    first = counter(shared.work, shared.bucket, LOW) // CHUNK
-    stop = first + counter(shared.work, shared.bucket, LONG_RUNS)
+    first = counter(shared.work, bucket, LOW) // CHUNK
+    stop = first + counter(shared.work, bucket, LONG_RUNS)
     run = first + tl.program_id(0)
     while run < stop:
-        start, uses = load_long_run(shared.work, run)
+        start, own_table, uses = load_long_run(shared.work, run)
         chunks = tl.cdiv(uses, CHUNK)
         key = load(shared.keys, as_block + start)
-        table = table_of(buffers, key)
-        sums = tl.zeros((CHUNKS, WIDTH), tl.float32)
+        table = as_block + own_table
+        if shared.sums is None:
+            loaded = load_rows(buffers, table, key, live, columns)
+        sums = tl.zeros((CHUNKS, tile.width), tl.float32)
         for done in range(0, chunks, CHUNKS):
             chunk = done + tl.arange(0, CHUNKS)
-            offset = _chunk_sum_offset(start + chunk * CHUNK, chunk == 0, WIDTH)
+            offset = _chunk_sum_offset(start + chunk * CHUNK, chunk == 0, STRIDE)
             sums += load(shared.chunk_sums, offset[:, None] + columns, (chunk < chunks)[:, None])
         total = tl.sum(sums, 0)[None, :]
         if shared.sums is None:
-            loaded = load_rows(buffers, table, key, live, columns)
             update_rows(buffers, shared.update, loaded, columns, total)
         else:
             dim = table_info(buffers, table).dim

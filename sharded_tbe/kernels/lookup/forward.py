@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -17,13 +18,15 @@ from sharded_tbe.kernels.batch import (
     OUTPUT_STRIDE,
     TABLE,
     BatchArgs,
+    BucketSegments,
     Ids,
     segment_field,
     segment_of_bag,
     segment_of_id,
 )
 from sharded_tbe.kernels.buffers import BufferArgs, Buffers
-from sharded_tbe.kernels.launch import Aligned, Ptr, Tile, cdiv, kernel
+from sharded_tbe.kernels.groups import BucketGroup
+from sharded_tbe.kernels.launch import Aligned, Ptr, Several, Tile, cdiv, kernel
 from sharded_tbe.kernels.layout import ROWS
 from sharded_tbe.kernels.lookup.bounds import (
     BAD_BAGS,
@@ -45,6 +48,8 @@ from sharded_tbe.kernels.rows import (
     table_info,
 )
 from sharded_tbe.kernels.tiles import tiles
+
+_KEPT_GRIDS = 256
 
 
 def forward_torch(
@@ -111,33 +116,51 @@ def forward_triton(
             WIDTH=width,
         )
         return
-    for bucket, segments in zip(layout.buckets, ids.segments.by_bucket, strict=True):
-        tile = tiles(bucket.width)
-        # Triton 3.6 cannot lay out a checked tile of several bags. The sums are the same.
-        block = 1 if buffers.checked else tile.bags
-        programs_per_segment = cdiv(segments.most_bags, block)
+    ids.segments.note_pooling(ids.offsets)
+    for group in buffers.groups:
+        grids = _pool_grids(group, ids.segments.by_bucket)
         _pool(
-            programs_per_segment * segments.length,
+            grids[0].stop,
             buffers.args,
             batch,
-            sample_weights,
-            out,
-            faults,
-            _PoolGrid(segments.first, programs_per_segment),
-            warps=tile.warps,
+            _Pooling(sample_weights, out, faults),  # type: ignore[arg-type]
+            group.args,
+            grids,
+            warps=group.warps,
             checked=buffers.checked,
-            BLOCK=block,
-            WIDTH=bucket.width,
-            UNROLL=tile.unroll,
             MEAN=layout.pooling == "mean",
         )
 
 
-class _PoolGrid(NamedTuple):
-    """How the programs of `_pool` map onto segments."""
+class _Pooling(NamedTuple):
+    """What the programs of `_pool` share beside the batch."""
 
+    sample_weights: Ptr
+    out: Aligned
+    faults: Faults
+
+
+class _PoolGrid(NamedTuple):
+    """The programs of `_pool` that serve one bucket, and how they map onto its segments."""
+
+    first: int
+    stop: int
     first_segment: int
     programs_per_segment: int
+
+
+@lru_cache(maxsize=_KEPT_GRIDS)
+def _pool_grids(group: BucketGroup, by_bucket: tuple[BucketSegments, ...]) -> tuple[_PoolGrid, ...]:
+    """The widest bucket starts first, as its programs take longest."""
+    grids: list[_PoolGrid] = []
+    first = 0
+    for bucket, tile in zip(reversed(group.buckets), reversed(group.tiles), strict=True):
+        segments = by_bucket[bucket]
+        programs_per_segment = cdiv(segments.most_bags, tile.bags)
+        stop = first + programs_per_segment * segments.length
+        grids.insert(0, _PoolGrid(first, stop, segments.first, programs_per_segment))
+        first = stop
+    return tuple(grids)
 
 
 class _Bags(NamedTuple):
@@ -167,18 +190,40 @@ def _nth_rows(
 def _pool(
     buffers: BufferArgs,
     batch: BatchArgs,
-    sample_weights: Ptr,
-    out: Aligned,
-    faults: Faults,
+    pooling: _Pooling,
+    tiles: Several,
+    grids: Several,
+    MEAN: tl.constexpr,
+) -> None:
+    """A program sums a few bags of one segment, each in the order of its ids."""
+    for i in tl.static_range(len(tiles)):
+        if (tl.program_id(0) >= grids[i].first) & (tl.program_id(0) < grids[i].stop):
+            _pool_bags(
+                buffers,
+                batch,
+                pooling,
+                grids[i],
+                tiles[i].bags,
+                tiles[i].width,
+                tiles[i].unroll,
+                MEAN,
+            )
+
+
+@triton.jit
+def _pool_bags(
+    buffers: BufferArgs,
+    batch: BatchArgs,
+    pooling: _Pooling,
     grid: _PoolGrid,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     UNROLL: tl.constexpr,
     MEAN: tl.constexpr,
 ) -> None:
-    """A program sums BLOCK bags of one segment, each in the order of its ids."""
-    segment = grid.first_segment + tl.program_id(0) // grid.programs_per_segment
-    bag = tl.program_id(0) % grid.programs_per_segment * BLOCK + tl.arange(0, BLOCK)
+    program = tl.program_id(0) - grid.first
+    segment = grid.first_segment + program // grid.programs_per_segment
+    bag = program % grid.programs_per_segment * BLOCK + tl.arange(0, BLOCK)
     live = bag < segment_field(batch, segment, BAGS).to(tl.int32)
     first_bag = segment_field(batch, segment, FIRST_BAG).to(tl.int32)
     stretches = check_bags(batch, first_bag + bag, live)
@@ -192,11 +237,11 @@ def _pool(
     unrolled = longest // UNROLL * UNROLL
     for done in range(0, unrolled, UNROLL):
         for i in tl.static_range(UNROLL):
-            rows, bad = _nth_rows(buffers, batch, sample_weights, bags, done + i, columns)
+            rows, bad = _nth_rows(buffers, batch, pooling.sample_weights, bags, done + i, columns)
             total += rows
             bad_ids += bad
     for done in range(unrolled, longest):
-        rows, bad = _nth_rows(buffers, batch, sample_weights, bags, done, columns)
+        rows, bad = _nth_rows(buffers, batch, pooling.sample_weights, bags, done, columns)
         total += rows
         bad_ids += bad
     if MEAN:
@@ -204,10 +249,11 @@ def _pool(
 
     first = segment_field(batch, segment, OUTPUT_OFFSET)
     first = show_alignment(buffers, first + bag * segment_field(batch, segment, OUTPUT_STRIDE))
-    store(out, first[:, None] + columns, total, live[:, None] & (columns < bags.table.dim))
+    mask = live[:, None] & (columns < bags.table.dim)
+    store(pooling.out, first[:, None] + columns, total, mask)
     if tl.max(bad_ids + stretches.bad) > 0:
-        report(faults, table, tl.sum(bad_ids), BAD_IDS)
-        report(faults, table, tl.sum(stretches.bad.to(tl.int32)), BAD_BAGS)
+        report(pooling.faults, table, tl.sum(bad_ids), BAD_IDS)
+        report(pooling.faults, table, tl.sum(stretches.bad.to(tl.int32)), BAD_BAGS)
 
 
 @kernel

@@ -28,7 +28,7 @@ WHOLE_RUN, FIRST_CHUNK, LATER_CHUNK = (tl.constexpr(i) for i in range(3))
 _USES_BITS, _KIND_BITS = tl.constexpr(8), tl.constexpr(2)
 _USES_MASK = tl.constexpr((1 << _USES_BITS.value) - 1)
 _KIND_MASK = tl.constexpr((1 << _KIND_BITS.value) - 1)
-_WORDS = tl.constexpr(2)  # Of an item, and of a long run.
+_WORDS, _LONG_RUN_WORDS = tl.constexpr(2), tl.constexpr(3)
 assert CHUNK.value <= _USES_MASK.value
 
 
@@ -49,13 +49,21 @@ class Item(NamedTuple):
     uses: Tile
 
 
-def allocate_work(counters: torch.Tensor, ids: int) -> WorkLists:
-    """Room for the work of `ids` ids. `counters` must be zeros."""
+class LongRun(NamedTuple):
+    """A run of several pieces."""
+
+    start: Tile
+    table: Tile
+    uses: Tile
+
+
+def allocate_work(ids: int, buckets: int, device: torch.device) -> WorkLists:
+    counters = torch.empty(buckets * COUNTERS.value, dtype=torch.int32, device=device)
     most_long_runs = ids // CHUNK.value + 1
     return WorkLists(
         counters,
         items=counters.new_empty(_WORDS.value * ids),
-        long_runs=counters.new_empty(_WORDS.value * most_long_runs),
+        long_runs=counters.new_empty(_LONG_RUN_WORDS.value * most_long_runs),
     )
 
 
@@ -86,12 +94,16 @@ def load_item(work: WorkLists, position: Tile, live: Tile) -> Item:
 
 
 @triton.jit
-def store_long_run(work: WorkLists, position: Tile, start: Tile, uses: Tile, live: Tile) -> None:
-    store(work.long_runs, position * _WORDS, start, live)
-    store(work.long_runs, position * _WORDS + 1, uses, live)
+def store_long_run(work: WorkLists, position: Tile, run: LongRun, live: Tile) -> None:
+    for i in tl.static_range(_LONG_RUN_WORDS):
+        store(work.long_runs, position * _LONG_RUN_WORDS + i, run[i], live)
 
 
 @triton.jit
-def load_long_run(work: WorkLists, position: Tile) -> tuple[Tile, Tile]:
-    """A long run's start and its uses."""
-    return load(work.long_runs, position * _WORDS), load(work.long_runs, position * _WORDS + 1)
+def load_long_run(work: WorkLists, position: Tile) -> LongRun:
+    first = position * _LONG_RUN_WORDS
+    return LongRun(
+        load(work.long_runs, first),
+        load(work.long_runs, first + 1),
+        load(work.long_runs, first + 2),
+    )

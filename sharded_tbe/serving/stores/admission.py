@@ -11,7 +11,7 @@ from torch import Tensor
 from sharded_tbe.kernels.cache.slots import ADMITTED, MISSES, UNIQUE
 from sharded_tbe.storage.allocation import Storage
 from sharded_tbe.storage.cache import Pins, RowCache
-from sharded_tbe.storage.sorting import Sort
+from sharded_tbe.storage.replaying import Capturer
 
 LARGE_REQUEST_IDS = 2**18
 MOST_WAITING_IDS, MOST_WAITING_REQUESTS = 2**20, 64
@@ -22,7 +22,7 @@ class Admitter:
 
     def __init__(self, storage: Storage) -> None:
         assert storage.slots is not None
-        self._cache = RowCache(storage.buffers, storage.slots, "lfu")
+        self._cache = RowCache(storage.buffers, storage.slots, "lfu", Capturer())
         key_dtype = storage.layout.key_dtype
         self._waiting = torch.empty(MOST_WAITING_IDS, dtype=key_dtype, device=storage.device)
         self._waiting_ids = self._waiting_requests = 0
@@ -66,8 +66,8 @@ class Admitter:
 
     def _admit(self, keys: Tensor) -> None:
         # Earlier requests have ended by the time that this runs, so only its own rows are pinned.
-        pin, sort = 1 << self._cache.calls % 2, Sort(keys)
-        admission = self._cache.admit(sort.run().keys, sort, Pins(own=pin, live=pin))
+        pin = 1 << self._cache.sweeps % 2
+        admission = self._cache.admit([keys.sort().values], [], Pins(own=pin, live=pin))
         assert admission is not None
         self._cache.move(admission.early)
         self._cache.move(admission.late)
