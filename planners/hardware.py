@@ -42,6 +42,8 @@ class Costs(Spec):
     """Updating distinct rows, writing the output and reading its gradient."""
     cache_ms: float = Field(default=0.35, gt=0)
     """CPU time to issue one cache's step."""
+    sweep_ms: float = Field(default=0.3, gt=0)
+    """CPU time to issue one sweep of host memory, which several steps may share."""
     cached_id_ns: float = Field(default=0.2, gt=0)
     """Finding one id in the cache."""
     slot_ns: float = Field(default=0.02, gt=0)
@@ -80,7 +82,8 @@ CPU_COSTS = Costs(
     id_ns=50,
     gather_gb_s=10,
     hbm_gb_s=3,
-    cache_ms=0.5,
+    cache_ms=0.2,
+    sweep_ms=0.3,
     cached_id_ns=20,
     slot_ns=5,
     host_gb_s=2,

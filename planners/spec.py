@@ -119,6 +119,9 @@ class Training(Spec):
     """Examples in a step on all ranks, if the ranks do not divide them and pad their batches."""
     prefetch: int = Field(default=1, ge=0, le=16)
     """Batches prepared ahead of the step."""
+    deep_prefetch: bool = False
+    """On a GPU, whether a plan may raise a `prefetch` of 1 so that batches share their sweeps of
+    host memory. It does if that is faster, and then says so in its own `training`."""
     accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients make one update."""
     cache_policy: Policy = "lfu"

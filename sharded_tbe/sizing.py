@@ -26,11 +26,9 @@ IDS_PER_HALVING, BATCHES_PER_HALVING = 64, 8
 
 # A sweep fetches for at most this many batches, and for several only if they have no more distinct
 # rows than this. The more rows it moves, the more of them share a page.
-MOST_SWEEP_BATCHES, SWEEP_ROWS = 4, 2**21
+MOST_SWEEP_BATCHES, SWEEP_ROWS = 6, 2_500_000
 # With this many batches prefetched, the rows of a full sweep move while the one before it trains.
 DEEP_PREFETCH = 2 * MOST_SWEEP_BATCHES - 1
-# Two sweeps' rows are pinned at once, and must leave room for the rows that are worth keeping.
-_SLOTS_PER_SWEPT_ROW = 2.5
 
 # The limits on a count of steps, and on the backward passes in one update.
 MAX_STEPS, MAX_ACCUMULATE = 2**62, 2**31
@@ -46,7 +44,7 @@ _LEAST_SIGHTING_COUNTERS = 2**16
 
 def batches_per_sweep(slots: float, batch_rows: float) -> int:
     """The most batches that share a sweep, if each has this many distinct rows in the cache."""
-    rows = min(slots / _SLOTS_PER_SWEPT_ROW, SWEEP_ROWS)
+    rows = min(slots / 2, SWEEP_ROWS)  # One sweep's rows are in training while the next one's move.
     return max(1, min(int(rows / max(batch_rows, 1)), MOST_SWEEP_BATCHES))
 
 

@@ -185,7 +185,7 @@ class Shards:
         training, widths = self.traffic.training, self.widths
         in_flight = memory.in_flight_bytes(self.table, self._ids, self._bags, widths)
         total = (training.prefetch + 1) * in_flight + 2 * self._output_bytes
-        total += memory.scratch_bytes(self._ids, widths, cuda=self.hardware.device == "cuda")
+        total += memory.scratch_bytes(self._ids, widths, self.traffic.cache.most_batches_per_sweep)
         if training.accumulate > 1 and not self.table.frozen:
             window = distinct_rows(self.traffic.popularity, self._examples * training.accumulate)
             total += memory.accumulation_bytes(window * self.row_share, self._distinct_rows, widths)
@@ -202,7 +202,8 @@ class Shards:
         costs = self.hardware.costs
         overheads = [Overhead(self.module, "lookup", costs.module_ms)]
         if self.on_host:
-            overheads.append(Overhead(self.module, "cache", costs.cache_ms))
+            sweeping_ms = costs.sweep_ms / self.traffic.cache.most_batches_per_sweep
+            overheads.append(Overhead(self.module, "cache", costs.cache_ms + sweeping_ms))
         if self.table.dynamic:
             overheads.append(Overhead(self.module, "keymap", costs.keymap_ms))
         return overheads
@@ -241,7 +242,12 @@ class Shards:
         return ns / NS_PER_MS
 
     def transfer_ms(
-        self, misses: Array, no_slot: Array, cached_share: Array, rank_host_bytes: Array | float
+        self,
+        misses: Array,
+        no_slot: Array,
+        cached_share: Array,
+        batches_per_sweep: Array,
+        rank_host_bytes: Array | float,
     ) -> Array:
         """The time to move each shard's missed rows and their victims.
 
@@ -270,6 +276,8 @@ class Shards:
             victims_in_other_pages = np.interp(resident_per_page, _RESIDENT_ROWS_PER_PAGE, (1, 0))
         else:
             victims_in_other_pages = 1
-        through_cache = sweep_ms(self._passes * misses, (1 + victims_in_other_pages) * misses)
+        swept = batches_per_sweep * misses
+        through_cache = sweep_ms(self._passes * swept, (1 + victims_in_other_pages) * swept)
+        through_cache /= batches_per_sweep
         # A row with no slot is also used where it lies, in both passes.
         return through_cache + 2 * sweep_ms(no_slot, no_slot)

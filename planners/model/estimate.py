@@ -50,6 +50,7 @@ class _SharedCaches(NamedTuple):
     cached_share: Array  # The slots, as a share of the rows behind them.
     residency: Array  # [ranks, rates]: the chance that a row is in the cache.
     no_slot_share: Array  # The share of the misses that find every slot in use.
+    batches_per_sweep: Array
 
 
 class ShardSums:
@@ -113,6 +114,7 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
                 shard_misses,
                 no_slot=shard_misses * caches.no_slot_share[holders],
                 cached_share=caches.cached_share[holders],
+                batches_per_sweep=caches.batches_per_sweep[holders],
                 rank_host_bytes=host_bytes[holders],
             )
             np.add.at(misses, holders, shard_misses)
@@ -166,7 +168,7 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
 
     model = members[0].shards.traffic.cache  # All tables have the same.
     residency = np.zeros((ranks, len(RATES)))
-    no_slot_share = np.zeros(ranks)
+    no_slot_share, batches_per_sweep = np.zeros(ranks), np.ones(ranks)
     previous = None
     for rank in np.flatnonzero(slots):
         # The shards of a table that is cut by row give many ranks in a row the same cache.
@@ -175,8 +177,11 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
             [resident] = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
             misses = model.misses(popularity[rank], resident).item()
             no_slot = model.no_slot(popularity[rank], slots[rank]).item()
+            [batches] = model.batches_per_sweep(popularity[rank], slots[rank])
             previous = cache
-        residency[rank] = resident
+        residency[rank], batches_per_sweep[rank] = resident, batches
         no_slot_share[rank] = min(1, no_slot / max(misses, 1e-9))
     cached_share = slots / np.maximum(host_rows, 1)
-    return _SharedCaches(slots, slot_bytes, cached_share, residency, no_slot_share)
+    return _SharedCaches(
+        slots, slot_bytes, cached_share, residency, no_slot_share, batches_per_sweep
+    )

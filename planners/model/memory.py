@@ -32,17 +32,21 @@ _INT32_KEY_ROWS = 2**31 - 1
 # While a step ranks the slots to find victims, each slot takes this much more.
 _SLOT_RANKING_BYTES = 1
 
-# An id in flight is also held sorted and listed for moving, with copies of its key.
-_IN_FLIGHT_BYTES, _IN_FLIGHT_KEYS = 16 + 12, 4
-# Sorting one batch takes this much more for each id, for a moment.
-_SORT_BYTES, _SORT_KEYS = 28, 2
-# On CUDA, graphs keep the memory with which misses are matched to slots.
-_GRAPH_BYTES_PER_ID = 32
+# An id in flight is also held sorted, with its position, its gradient's and its work.
+_IN_FLIGHT_BYTES = 4 + 4 + 8
+# Sorting one batch takes this much more for each id, and on CUDA a graph keeps that memory.
+_SORT_BYTES, _SORT_KEYS = 28, 3
+# A sweep lists each id of its batches with its key, a priority and a flag.
+_LISTED_BYTES = 2
+# For each row that a sweep may move it picks and orders a miss and a victim, and then lists a slot
+# and three keys. The last lists are alive for two sweeps at once.
+_PAIR_BYTES, _MOVE_BYTES, _MOVE_KEYS, _LIVE_SWEEPS = 16, 4, 3, 2
 # A key map keeps what it takes to undo a batch in flight: for each id of its module a row, notes on
 # it, and a replacement. Admission adds a counter's place, and its values before and after.
 _KEYMAP_IN_FLIGHT_BYTES, _SIGHTING_BYTES = 8 + 16 + 40, 24
-# While it places one batch, new ids claim their places in a hash table.
-_CLAIM_BYTES = 16
+# While it places one batch, it has a copy of the ids, their ranks, and a hash table of the new ones.
+# On CUDA each batch in flight keeps its own.
+_PLACING_BYTES = 8 + 4 + 16
 # The backward pass keeps one partial sum of gradients for this many ids.
 _IDS_PER_PARTIAL_SUM = 64
 
@@ -60,7 +64,8 @@ class ModuleWidths(NamedTuple):
         return cls(
             dim=max(table.dim for table in tables),
             key_bytes=4 if rows < _INT32_KEY_ROWS else 8,
-            keymap_bytes=_KEYMAP_IN_FLIGHT_BYTES * any(table.dynamic for table in tables)
+            keymap_bytes=(_KEYMAP_IN_FLIGHT_BYTES + _PLACING_BYTES)
+            * any(table.dynamic for table in tables)
             + _SIGHTING_BYTES * any(table.admit_after > 1 for table in tables),
         )
 
@@ -106,17 +111,25 @@ def input_id_bytes(table: TableSpec) -> int:
 
 def in_flight_bytes(table: TableSpec, ids: Array, bags: int, widths: ModuleWidths) -> Array:
     """One batch, from its prefetch to its backward pass."""
-    per_id = input_id_bytes(table) + _IN_FLIGHT_BYTES + _IN_FLIGHT_KEYS * widths.key_bytes
+    per_id = input_id_bytes(table) + _IN_FLIGHT_BYTES + widths.key_bytes
     return ids * (per_id + widths.keymap_bytes) + OFFSET_BYTES * bags
 
 
-def scratch_bytes(ids: Array, widths: ModuleWidths, cuda: bool) -> Array:
-    """What a step uses for one batch at a time: to sort its ids, and to sum their gradients."""
+def move_bytes(widths: ModuleWidths) -> int:
+    """For each row that one sweep may move."""
+    return _PAIR_BYTES + _LIVE_SWEEPS * (_MOVE_BYTES + _MOVE_KEYS * widths.key_bytes)
+
+
+def scratch_bytes(ids: Array, widths: ModuleWidths, batches_per_sweep: int) -> Array:
+    """What a step uses to sort its ids, to fetch their rows, and to sum their gradients.
+
+    A table in HBM pays for the fetching too, as it may share its module with one that is not.
+    """
     padded_dim = 2 ** math.ceil(math.log2(widths.dim))
     partial_sums = OUTPUT_BYTES * padded_dim / _IDS_PER_PARTIAL_SUM
     sorting = _SORT_BYTES + _SORT_KEYS * widths.key_bytes
-    claims = _CLAIM_BYTES if widths.keymap_bytes else 0
-    return ids * (sorting + partial_sums + claims + (_GRAPH_BYTES_PER_ID if cuda else 0))
+    fetching = batches_per_sweep * (_LISTED_BYTES + widths.key_bytes) + move_bytes(widths)
+    return ids * (sorting + partial_sums + fetching)
 
 
 def accumulation_bytes(window_rows: Array, batch_rows: Array, widths: ModuleWidths) -> Array:

@@ -17,7 +17,13 @@ from planners.model.popularity import (
     distinct_rows,
     rows_above,
 )
-from sharded_tbe.sizing import BATCHES_PER_HALVING, IDS_PER_HALVING, Policy
+from sharded_tbe.sizing import (
+    BATCHES_PER_HALVING,
+    IDS_PER_HALVING,
+    MOST_SWEEP_BATCHES,
+    SWEEP_ROWS,
+    Policy,
+)
 
 # LFU halves its use counts periodically, so in effect a count covers a window of this many periods.
 _PERIODS_PER_WINDOW = 1.25
@@ -33,15 +39,26 @@ _LRU_AGES = 2.0 ** np.arange(0, 48, 0.5)
 class CacheModel:
     """A cache after some number of independent examples; by default, its steady state.
 
-    The rows of the batches in flight are always resident. The other slots hold the rows whose
+    The rows of the fetched batches are always resident. The other slots hold the rows whose
     use count reaches a threshold (LFU), or those used within some time (LRU). Either way the
     threshold is whatever fills the cache.
     """
 
     batch_size: int  # The examples that one step brings to the cache, from all ranks.
-    batches_in_flight: int
+    prefetch: int
     policy: Policy
     examples_seen: float = math.inf
+
+    @property
+    def most_batches_per_sweep(self) -> int:
+        """A sweep takes half of the batches in flight."""
+        return min(self.prefetch // 2 + 1, MOST_SWEEP_BATCHES)
+
+    def batches_per_sweep(self, popularity: Array, slots: ArrayLike) -> Array:
+        """For each cache size, `sizing.batches_per_sweep` with its steps smoothed out."""
+        rows = np.minimum(np.atleast_1d(slots) / 2, SWEEP_ROWS)
+        fitting = rows / max(distinct_rows(popularity, self.batch_size), 1)
+        return np.clip(fitting, 1, self.most_batches_per_sweep)
 
     def residency(self, popularity: Array, ids_per_example: float, slots: ArrayLike) -> Array:
         """[cache sizes, rates]: the chance that a row is resident, at each size in `slots`.
@@ -49,10 +66,11 @@ class CacheModel:
         `ids_per_example` counts all ids of the cache's module, as they set the pace of LFU's aging.
         """
         sizes = np.atleast_1d(np.asarray(slots, dtype=float))
-        in_flight = -np.expm1(-RATES * self.batch_size * self.batches_in_flight)
+        in_flight = self._chance_in_flight(popularity, sizes)
         rows_in_flight = popularity * in_flight
         kept = self._chance_kept(sizes, ids_per_example)
-        slots_filled = rows_in_flight.sum() + kept @ (popularity - rows_in_flight)
+        other_rows = (popularity - rows_in_flight)[:, :, None]
+        slots_filled = rows_in_flight.sum(1, keepdims=True) + (kept @ other_rows)[:, :, 0]
         resident = in_flight + (1 - in_flight) * _interpolate(kept, slots_filled, sizes)
 
         # A cache that is smaller than the batches in flight holds only their most used rows.
@@ -65,8 +83,16 @@ class CacheModel:
 
     def no_slot(self, popularity: Array, slots: ArrayLike) -> Array:
         """For each cache size, the distinct rows of a batch that find every slot in use."""
-        needed = distinct_rows(popularity, self.batch_size * self.batches_in_flight)
-        return np.maximum(needed - np.atleast_1d(slots), 0) / self.batches_in_flight
+        batches = min(self.prefetch + 1, 2)  # A cache this small fetches one batch at a time.
+        needed = distinct_rows(popularity, self.batch_size * batches)
+        return np.maximum(needed - np.atleast_1d(slots), 0) / batches
+
+    def _chance_in_flight(self, popularity: Array, sizes: Array) -> Array:
+        """[cache sizes, rates]: the chance that a fetched batch uses a row. One line if all agree."""
+        batches = np.array([min(self.prefetch + 1, 2)])
+        if self.most_batches_per_sweep > 1:
+            batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)
+        return -np.expm1(-np.outer(self.batch_size * batches, RATES))
 
     def _chance_kept(self, sizes: Array, ids_per_example: float) -> Array:
         """[cache sizes, thresholds, rates]: the chance that the policy keeps a row."""

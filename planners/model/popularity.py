@@ -75,4 +75,4 @@ def distinct_rows(popularity: Array, examples: float) -> float:
 
 def rows_above(popularity: Array) -> Array:
     """For each rate, the number of rows that are used more often than that."""
-    return np.cumsum(popularity[::-1])[::-1] - popularity
+    return np.cumsum(popularity[..., ::-1], -1)[..., ::-1] - popularity

@@ -9,13 +9,14 @@ from numpy.typing import ArrayLike
 from planners.hardware import Hardware
 from planners.model.cost import Shards
 from planners.model.layouts import allowed_layouts
-from planners.model.memory import OUTPUT_BYTES, ModuleWidths, input_id_bytes
+from planners.model.memory import OUTPUT_BYTES, ModuleWidths, input_id_bytes, move_bytes
 from planners.model.popularity import Array
 from planners.model.profile import Profile, TableProfile
 from planners.model.traffic import Traffic
 from planners.spec import Constraint, TableSpec, Training
 from sharded_tbe._util.checks import check_names
 from sharded_tbe.errors import InvalidTypeError, InvalidValueError
+from sharded_tbe.sizing import SWEEP_ROWS
 
 MAX_TABLES = 20_000
 _FREE = Constraint()
@@ -51,14 +52,15 @@ class Problem:
         ]
         self.path_weights = _path_weights(training, hardware)
         self.own_batch_bytes = _own_batch_bytes(self.traffic, training) if hardware.ranks > 1 else 0
+        self.own_batch_bytes += _shared_sweep_bytes(self.traffic, widths)
         # Each rank spends this much HBM wherever the tables go.
         self.reserved_bytes = self.own_batch_bytes + training.dense_bytes
 
-    def on(self, hardware: Hardware) -> "Problem":
-        """The same tables on other hardware."""
+    def on(self, hardware: Hardware, training: Training | None = None) -> "Problem":
+        """The same tables on other hardware, and perhaps trained otherwise."""
         names = (table.name for table in self.tables)
         constraints = dict(zip(names, self.constraints, strict=True))
-        return Problem(self.tables, hardware, self.training, self.profile, constraints)
+        return Problem(self.tables, hardware, training or self.training, self.profile, constraints)
 
     def most_host_bytes(self) -> float:
         """The host memory of all ranks, if every table that may be there is."""
@@ -130,6 +132,13 @@ def _path_weights(training: Training, hardware: Hardware) -> Array:
     """
     own_parts = np.eye(3) if training.prefetch else np.array([[1, 0, 0], [0, 1, 1]])
     return 1 - hardware.costs.overlap * (1 - own_parts)
+
+
+def _shared_sweep_bytes(tables: Sequence[Traffic], widths: Mapping[str, ModuleWidths]) -> int:
+    """At most what the moves of a sweep take beyond those of one batch. They have a fixed limit."""
+    further_batches = tables[0].cache.most_batches_per_sweep - 1
+    ids = sum(traffic.ids_per_example * traffic.global_batch_size for traffic in tables)
+    return round(min(further_batches * ids, SWEEP_ROWS) * max(map(move_bytes, widths.values())))
 
 
 def _own_batch_bytes(tables: Sequence[Traffic], training: Training) -> int:

@@ -103,7 +103,7 @@ class Profile(Spec):
         sharing = [self.tables[name] for name in (self.tables if tables is None else tables)]
         popularity = np.sum([table.on_grid() for table in sharing], axis=0)
         ids_per_example = sum(table.ids_per_example for table in sharing)
-        cache = CacheModel(batch_size, batches_in_flight=prefetch + 1, policy=policy)
+        cache = CacheModel(batch_size, prefetch=prefetch, policy=policy)
         return cache.misses(popularity, cache.residency(popularity, ids_per_example, slots)).item()
 
     def save(self, path: str | Path) -> None:

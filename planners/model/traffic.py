@@ -23,6 +23,7 @@ class MissCurve(NamedTuple):
 
     misses: Array
     no_slot: Array  # Those of the misses that find every slot in use, and stay in host memory.
+    batches_per_sweep: Array
 
 
 class Traffic:
@@ -36,7 +37,7 @@ class Traffic:
         self.global_batch_size = training.batch_size * ranks
         self.cache = CacheModel(
             self.global_batch_size,
-            batches_in_flight=training.prefetch + 1,
+            prefetch=training.prefetch,
             policy=training.cache_policy,
             examples_seen=training.examples or math.inf,
         )
@@ -61,13 +62,13 @@ class Traffic:
         slots = fractions * self.table.rows
         residency = self.cache.residency(self.popularity, self.ids_per_example, slots)
         misses = self.cache.misses(self.popularity, residency)
-        return MissCurve(misses, np.minimum(self.cache.no_slot(self.popularity, slots), misses))
+        no_slot = np.minimum(self.cache.no_slot(self.popularity, slots), misses)
+        return MissCurve(misses, no_slot, self.cache.batches_per_sweep(self.popularity, slots))
 
     def interpolated_miss_curve(self, fractions: Array) -> MissCurve:
         """`miss_curve`, read off one curve that all of the table's layouts share."""
         return MissCurve(
-            misses=np.interp(fractions, CACHE_FRACTIONS, self._shared_curve.misses),
-            no_slot=np.interp(fractions, CACHE_FRACTIONS, self._shared_curve.no_slot),
+            *(np.interp(fractions, CACHE_FRACTIONS, each) for each in self._shared_curve)
         )
 
     @cached_property

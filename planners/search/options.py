@@ -74,5 +74,6 @@ def transfer_ms(shards: Shards, fractions: Array, rank_host_bytes: Array | float
         misses=curve.misses[:, None] * shards.row_share,
         no_slot=curve.no_slot[:, None] * shards.row_share,
         cached_share=fractions[:, None],
+        batches_per_sweep=curve.batches_per_sweep[:, None],
         rank_host_bytes=rank_host_bytes,
     )

@@ -11,6 +11,7 @@ from planners.search.search import Search
 from planners.search.shortfall import explain_shortfall
 from planners.search.solution import Solution
 from planners.spec import Constraint, TableSpec, Training
+from sharded_tbe.sizing import DEEP_PREFETCH
 
 
 def make_plan(
@@ -22,15 +23,31 @@ def make_plan(
     constraints: Mapping[str, Constraint] | None = None,
 ) -> Plan:
     """The plan with the fastest slowest rank that keeps the budgets, or raise `DoesNotFitError`."""
-    problem = Problem(tables, hardware, training, profile, constraints)
-    search = Search(problem)
+    search = Search(Problem(tables, hardware, training, profile, constraints))
+    plan = fastest_plan(search)
+    if plan is None:
+        raise explain_shortfall(search)
+    return plan
+
+
+def fastest_plan(search: Search) -> Plan | None:
+    """A deep prefetch takes more memory and moves rows faster, so it gets a search of its own."""
+    problem = search.problem
+    hardware, training = problem.hardware, problem.training
     solution = search.best(hardware)
     if solution is None:
-        raise explain_shortfall(search)
-    return plan_of(problem, solution)
+        return None
+    plan = _plan_of(problem, solution)
+    may_deepen = training.deep_prefetch and training.prefetch == 1 and hardware.device == "cuda"
+    if may_deepen and any(table.placement != "hbm" for table in plan.tables.values()):
+        deep = problem.on(hardware, training.model_copy(update={"prefetch": DEEP_PREFETCH}))
+        solution = Search(deep).best(hardware)
+        if solution is not None and solution.estimate.step_ms < plan.step_ms:
+            return _plan_of(deep, solution)
+    return plan
 
 
-def plan_of(problem: Problem, solution: Solution) -> Plan:
+def _plan_of(problem: Problem, solution: Solution) -> Plan:
     planned = {}
     for table, choice in enumerate(solution.choices):
         traffic, layout = choice.shards.traffic, choice.shards.layout

@@ -51,6 +51,7 @@ class ShardingPlanner:
         profile: Profile | None = None,
         skew: Mapping[str, float] | None = None,
         prefetch: int = 1,
+        deep_prefetch: bool = True,
         accumulate: int = 1,
         dense_bytes: int | None = None,
     ) -> None:
@@ -59,7 +60,12 @@ class ShardingPlanner:
         self._profile = profile
         self._skew = dict(skew or {})
         self._dense_bytes = dense_bytes
-        training = {"batch_size": batch_size, "prefetch": prefetch, "accumulate": accumulate}
+        training = {
+            "batch_size": batch_size,
+            "prefetch": prefetch,
+            "deep_prefetch": deep_prefetch,
+            "accumulate": accumulate,
+        }
         self._training = validated(Training, training, _COMPLAINT)
         self.last_plan: Plan | None = None
 

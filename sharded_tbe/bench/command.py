@@ -31,7 +31,7 @@ app.command("serving")(serving.main)
 
 # A CPU is some hundred times slower, and both sides' tables must fit in RAM together.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "cuda": {"steps": 30, "warmup": None, "max_rows": None},
+    "cuda": {"steps": 100, "warmup": None, "max_rows": None},
     "cpu": {"steps": 3, "warmup": 4, "max_rows": 1_000_000},
 }
 
@@ -75,7 +75,7 @@ def main(
     ] = None,
     device: Annotated[Literal["cuda", "cpu"] | None, _timing("The GPU, if there is one.")] = None,
     rounds: Annotated[int, _timing("Turns that each side takes.", min=1)] = 5,
-    steps: Annotated[int | None, _timing("Steps in a turn: 30, or 3 on a CPU.", min=1)] = None,
+    steps: Annotated[int | None, _timing("Steps in a turn: 100, or 3 on a CPU.", min=1)] = None,
     warmup: Annotated[int | None, _timing("Steps before the first turn.", min=1)] = None,
     alone: Annotated[bool, _timing("Time our side only, without FBGEMM.", "--alone")] = False,
     one_thread: Annotated[

@@ -1,5 +1,6 @@
-"""A train pipeline that prefetches each batch's rows a whole step before they are used."""
+"""A train pipeline that prefetches each batch's rows at least a step before they are used."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,12 +18,15 @@ from torchrec.distributed.train_pipeline.utils import (
 )
 from torchrec.distributed.types import NoWait
 
+from sharded_tbe._util.checks import check_count
+from sharded_tbe.distributed.fused_params import COMPUTE_KERNELS
 from sharded_tbe.distributed.lookups import LookupMixin
 from sharded_tbe.distributed.sharded_collections import collections, embedding_modules
 from sharded_tbe.embedding.shards import drop_window
 from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import DEEP_PREFETCH
 
-_QUEUED_BATCHES = 3  # One trains, one has its rows fetched, and one has its ids exchanged.
+_MOST_PREFETCH = 15  # A module releases a batch once 16 later ones are prepared.
 
 
 @dataclass
@@ -43,7 +47,10 @@ class _Forwards(NamedTuple):
 
 
 class PrefetchPipeline(TrainPipeline):
-    """Train on batch i while i+1's rows are fetched, i+2's ids exchanged and i+3 copied in.
+    """Train on a batch while the next ones are prefetched, and one more has its ids exchanged.
+
+    `prefetch` is how many. By default that is 11 if a GPU has tables in host memory, since queued
+    batches fetch their rows together, and otherwise 1.
 
     As with TorchRec's pipelines, `model(batch)` (or `custom_model_fwd(batch)`) returns
     `(losses, output)`, and `progress` trains only if `model.training`. It runs on CPU too, and
@@ -58,6 +65,7 @@ class PrefetchPipeline(TrainPipeline):
         device: torch.device | str,
         *,
         custom_model_fwd: Callable[[Any], tuple[torch.Tensor, Any]] | None = None,
+        prefetch: int | None = None,
     ) -> None:
         super().__init__()
         windows = {collection.options.accumulate for collection in collections(model)}
@@ -72,6 +80,9 @@ class PrefetchPipeline(TrainPipeline):
         self._optimizer = optimizer
         self._device = torch.device(device)
         cuda = self._device.type == "cuda"
+        if prefetch is None:
+            prefetch = DEEP_PREFETCH if cuda and _has_host_tables(model) else 1
+        self._depth = check_count("prefetch", prefetch, 1, _MOST_PREFETCH)
         self._copy_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
         self._dist_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
         self._queue: deque[_Entry] = deque()
@@ -81,16 +92,14 @@ class PrefetchPipeline(TrainPipeline):
     def progress(self, dataloader_iter: Iterator[Any]) -> Any:
         """Run one batch and return its output; raise StopIteration when none is left."""
         queue = self._queue
-        while len(queue) < _QUEUED_BATCHES and self._enqueue(dataloader_iter):
+        while len(queue) < self._depth + 2 and self._enqueue(dataloader_iter):
             pass
         if not queue:
             raise StopIteration
         with self._attached():
-            current, upcoming, arriving = [*queue, None, None][:_QUEUED_BATCHES]
-            assert current is not None
-            self._prefetch(current)
-            if upcoming is not None:
-                self._prefetch(upcoming)
+            current, arriving = queue[0], queue[-1] if len(queue) > self._depth + 1 else None
+            for entry in itertools.islice(queue, self._depth + 1):
+                self._prefetch(entry)
             if arriving is not None:
                 self._start_sending(arriving)
             queue.popleft()
@@ -198,6 +207,14 @@ class PrefetchPipeline(TrainPipeline):
         finally:
             for module, forwards in self._modules.items():
                 vars(module).update(forward=forwards.own, is_pipelined=False)
+
+
+def _has_host_tables(model: nn.Module) -> bool:
+    """This goes by the whole plan, since all ranks must exchange the same batch at a time."""
+    sharded: list[Any] = list(collections(model))
+    plans = (collection.module_sharding_plan for collection in sharded)
+    kernels = {sharding.compute_kernel for plan in plans for sharding in plan.values()}
+    return not kernels.isdisjoint(COMPUTE_KERNELS[placement] for placement in ("uvm", "cached"))
 
 
 def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:

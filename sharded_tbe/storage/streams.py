@@ -51,6 +51,7 @@ class CudaStreams(Streams):
 
     def __init__(self, device: torch.device) -> None:
         self._index = device.index
+        self._by_handle: dict[int, torch.cuda.Stream] = {}
         self.model = self.current()
         self.prepare = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
         self.copy = torch.cuda.Stream(device, priority=_HIGH_PRIORITY)
@@ -60,7 +61,11 @@ class CudaStreams(Streams):
             weakref.finalize(self, outside_captures, stream.synchronize).atexit = False
 
     def current(self) -> Any:
-        return torch.cuda.current_stream(self._index)
+        # Torch makes a new object in each call, which takes longer than a launch.
+        handle = current_stream_handle(self._index)
+        if handle not in self._by_handle:
+            self._by_handle[handle] = torch.cuda.current_stream(self._index)
+        return self._by_handle[handle]
 
     def use(self, stream: Any) -> None:
         torch.cuda.set_stream(stream)

@@ -22,13 +22,13 @@ def new_rows(device, steps, count=8):
 
 @pytest.mark.parametrize(
     "slots, ahead, batches_per_sweep",
-    [(200, 0, 1), (200, 1, 1), (200, 3, 2), (200, 7, 4), (200, 15, 4), (40, 7, 2), (16, 7, 1)],
+    [(200, 0, 1), (200, 1, 1), (200, 3, 2), (200, 7, 4), (200, 15, 6), (40, 7, 2), (16, 7, 1)],
 )
 def test_sweeps_grow_with_the_queue_as_far_as_the_slots_allow(
     device, slots, ahead, batches_per_sweep
 ):
     sweeps = []
-    for steps in (24, 48):
+    for steps in (36, 60):
         tbe = cached(device, slots)
         train(tbe, new_rows(device, steps), ahead)
         sweeps.append(tbe._runtime.batches.cache.sweeps)
@@ -63,11 +63,12 @@ def test_the_row_that_is_needed_latest_is_evicted(device, policy):
     """Five rows take turns at four slots, which is the worst case for both policies."""
     misses = {}
     for ahead in (1, 7):
-        tbe = cached(device, 4, policy)
-        train(tbe, [batch_of([[step % 5]], device) for step in range(65)], ahead)
+        # With a frequent row beside them, the batches are too large to share a sweep.
+        tbe = cached(device, 5, policy)
+        train(tbe, [batch_of([[step % 5, 9]], device) for step in range(65)], ahead)
         misses[ahead] = tbe.cache_stats().unique_misses
     # Looking ahead misses once in three steps, as the batch in training holds a slot too.
-    assert misses[7] <= 5 + 60 // 3 < misses[1]
+    assert misses[7] <= 6 + 60 // 3 < misses[1]
 
 
 @pytest.mark.parametrize("policy", ["lfu", "lru"])
@@ -107,7 +108,7 @@ def test_prefetches_that_are_skipped_do_not_hold_later_ones_back():
 @pytest.mark.gpu
 @pytest.mark.parametrize("length", [0, 1, 129, 70_001, 100_000])
 def test_long_lists_are_ordered_as_torch_orders_them(length):
-    options = {"rows": [3_000_000], "dims": [4], "cache": Cache(rows=100_000)}
+    options = {"rows": [3_000_000], "dims": [128], "cache": Cache(rows=100_000)}
     buffers = make_module("cuda", "cached", **options)._runtime.storage.buffers
     torch.manual_seed(0)
     miss_keys = buffers.cache.slot_keys.random_(3_000_001).flip(0) // 7

@@ -55,6 +55,7 @@ class Workload:
     misses: int | None = None  # of every 256 distinct rows of large tables, how many are new
     warmup: int = 5
     model: bool = False  # a whole DLRM-DCNv2 step under TorchRec, not the tables alone
+    compiled: bool = False  # a whole compiled step on our module, beside the same in HBM
     capacity_fraction: float | None = None  # of the large tables, which are then dynamic
 
     @property
@@ -110,7 +111,9 @@ class Workload:
         check_count(f"{self.name}: the number of ids in a batch", ids, 1, MAX_IDS)
         if not 0 <= self.skew <= 10:
             raise InvalidValueError(f"{self.name}: skew must be from 0 to 10, not {self.skew}")
-        pooled_only = len(dims) > 1 or self.weighted or self.variable_batch or self.model
+        pooled_only = (
+            len(dims) > 1 or self.weighted or self.variable_batch or self.model or self.compiled
+        )
         if self.pooling == "none" and pooled_only:
             raise InvalidValueError(f"{self.name} needs pooling 'sum' or 'mean'")
         if self.pooling == "mean" and self.weighted:
@@ -180,13 +183,15 @@ _DYNAMIC = {
     "dcn-dynamic": replace(_DCN, capacity_fraction=0.1, warmup=250),
     "dcn-dynamic-cached": replace(_CACHED, capacity_fraction=1),
 }
-WORKLOADS = _HBM_SUITE | _HOST_SUITE | _MODELS | _DYNAMIC
+_COMPILED = {"dlrm-compiled": replace(_CACHED, compiled=True)}
+WORKLOADS = _HBM_SUITE | _HOST_SUITE | _MODELS | _COMPILED | _DYNAMIC
 GROUPS = {
     "hbm": list(_HBM_SUITE),
     "host": list(_HOST_SUITE),
     "miss-rates": [f"dcn-miss-{n}" for n in (0, 4, 16, 64, 256)],
     "cache-sizes": [f"dcn-cache-{percent}%" for percent in (2, 5, 10, 20, 40)],
     "models": list(_MODELS),
+    "compiled": list(_COMPILED),
     "dynamic": list(_DYNAMIC),
 }
 SUITE = ("hbm", "host")

@@ -1,5 +1,6 @@
 """`sharded-tbe bench calibrate`: fit the planner's time model to this device."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from planners.model.problem import Problem
 from sharded_tbe.bench.harness.timing import Timing
 from sharded_tbe.bench.harness.workloads import Feature, Workload
 from sharded_tbe.bench.planner.trial import PLENTY, Planned, table_specs, trial
+from sharded_tbe.sizing import DEEP_PREFETCH
 
 
 class Rig(NamedTuple):
@@ -23,6 +25,7 @@ class Rig(NamedTuple):
     cache_fraction: float  # 0: all in HBM
     traffic: tuple[tuple[int, int, float], ...]  # batch size, ids a bag, skew
     dynamic: bool = False  # whether the large tables are
+    prefetch: tuple[int, ...] = (1,)  # the depths at which each traffic is timed
 
 
 # A step hides all but its longest part, so each part needs probes in which it is the longest:
@@ -33,7 +36,13 @@ RIGS = (
     Rig(32, 1, 0, ((256, 4, 1.5), (65536, 32, 1.3)), dynamic=True),
     Rig(32, 1, 0.8, ((32768, 32, 1.5),)),
     Rig(128, 1, 0.04, ((256, 4, 1.5), (32768, 32, 1.5), (8192, 6, 0))),
-    Rig(128, 3, 0.015, ((256, 4, 1.5), (8192, 1, 0), (8192, 3, 0), (8192, 8, 0))),
+    Rig(
+        128,
+        3,
+        0.06,
+        ((256, 4, 1.5), (8192, 1, 0), (8192, 3, 0), (8192, 8, 0)),
+        prefetch=(1, DEEP_PREFETCH),
+    ),
 )
 FITTED = (
     "module_ms",
@@ -41,6 +50,7 @@ FITTED = (
     "gather_gb_s",
     "hbm_gb_s",
     "cache_ms",
+    "sweep_ms",
     "cached_id_ns",
     "slot_ns",
     "host_gb_s",
@@ -86,10 +96,11 @@ def probe_plans(
     place += " dynamic" * rig.dynamic
     cached, hbm = Constraint(cache_fraction=fraction or None), Constraint(placement="hbm")
     roomy = hardware.model_copy(update={"hbm": PLENTY, "host": PLENTY})
-    for batch_size, ids, skew in rig.traffic:
+    for prefetch, (batch_size, ids, skew) in itertools.product(rig.prefetch, rig.traffic):
         small = [Feature(min(10**power, rows), dim, max(1, ids // 4)) for power in (2, 3, 4, 5)]
         workload = Workload(
-            name=f"dim {dim}, {place}, batch {batch_size // shrink}, {ids} ids, skew {skew}",
+            name=f"dim {dim}, {place}, batch {batch_size // shrink}, {ids} ids, skew {skew}"
+            + f", prefetch {prefetch}" * (prefetch > 1),
             features=(*[Feature(rows, dim, ids, True)] * 4, *small),
             batch_size=batch_size // shrink,
             skew=skew,
@@ -97,7 +108,7 @@ def probe_plans(
         )
         tables = table_specs(workload, stated=True)
         pins = {t.name: cached if fraction and i < 4 else hbm for i, t in enumerate(tables)}
-        training = Training(batch_size=workload.batch_size)
+        training = Training(batch_size=workload.batch_size, prefetch=prefetch)
         yield workload, make_plan(tables, roomy, training, constraints=pins)
 
 
@@ -107,7 +118,7 @@ def measure(
     """Time one rig's probes on one module, since pinning its tables takes longer than they do."""
     side = Planned(*plans[0], timing.device)
     for workload, plan in plans:
-        rank = plan.ranks[0]
+        rank, side.plan = plan.ranks[0], plan
         warmup = min(most_warmup, 5 + int(2 * rank.cache_slots / max(rank.misses, 1)))
         result = trial(side, workload, warmup, timing)
         moved = (result.misses + result.write_backs) / 2 / max(rank.misses, 1)

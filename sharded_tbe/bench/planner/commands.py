@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from sharded_tbe.bench.planner.compare import Row
 
 Device = Annotated[Literal["cuda", "cpu"] | None, typer.Option(help="The GPU, if there is one.")]
-Steps = Annotated[int | None, typer.Option(help="Steps in a round: 30, or 3 on a CPU.", min=1)]
+Steps = Annotated[int | None, typer.Option(help="Steps in a round: 60, or 3 on a CPU.", min=1)]
 Rounds = Annotated[int, typer.Option(help="Timed rounds, of which the median counts.", min=1)]
 Warmup = Annotated[int, typer.Option(help="The most steps spent warming a cache.", min=1)]
 CostsFile = Annotated[Path | None, typer.Option(help="A file from `bench calibrate --out`.")]
@@ -272,4 +272,4 @@ def _timing(device: str | None, rounds: int, steps: int | None) -> Timing:
         raise InvalidValueError("--device cuda needs a GPU, and torch finds none")
     cuda = device != "cpu" and torch.cuda.is_available()
     chosen = torch.device("cuda:0" if cuda else "cpu")
-    return Timing(device=chosen, rounds=rounds, steps=steps or (30 if cuda else 3))
+    return Timing(device=chosen, rounds=rounds, steps=steps or (60 if cuda else 3))

@@ -44,7 +44,12 @@ def compare(
     for percent in percents:
         budget = int(size * percent / 100)
         limited = hardware.model_copy(update={"hbm": budget})
-        ours = make_plan(tables, limited, Training(batch_size=workload.batch_size), profile=profile)
+        ours = make_plan(
+            tables,
+            limited,
+            Training(batch_size=workload.batch_size, deep_prefetch=True),
+            profile=profile,
+        )
         plans: dict[str, Plan | None] = {"ours": ours}
         if not timing.alone:
             from sharded_tbe.bench.planner.stock import stock_plan

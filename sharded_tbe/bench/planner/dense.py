@@ -6,20 +6,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from planners.spec import Precision
+from sharded_tbe.bench.harness.dense import DCN_V2, DENSE_INPUTS
 from sharded_tbe.bench.harness.timing import StepTime, Timing, clock
 from sharded_tbe.models.building import build
-from sharded_tbe.models.description import ModelDescription
 
-# This is MLPerf's DLRM-DCNv2, with a batch at which a GPU does not wait for its host.
-_MODEL = ModelDescription(
-    type="dcn",
-    bottom=[512, 256],
-    top=[1024, 1024, 512, 256],
-    cross_layers=3,
-    cross_rank=512,
-    options={},
-)
-_DENSE_INPUTS, _FEATURES, _DIM = 13, 26, 128
+_FEATURES, _DIM = 26, 128
+# At this batch a GPU does not wait for its host.
 _BATCH_SIZE = {"cuda": 16384, "cpu": 64}
 _MOST_STEPS = 10
 
@@ -28,8 +20,8 @@ def measure_dense_speeds(timing: Timing) -> dict[str, float]:
     """The `Costs` of the dense model. It runs eagerly, without its optimizer."""
     device, steps = timing.device, min(timing.steps, _MOST_STEPS)
     dims = {f"t{table}": _DIM for table in range(_FEATURES)}
-    model = build(_MODEL, _DENSE_INPUTS, dims).to(device)
-    dense = torch.rand(_BATCH_SIZE[device.type], _DENSE_INPUTS, device=device)
+    model = build(DCN_V2, DENSE_INPUTS, dims).to(device)
+    dense = torch.rand(_BATCH_SIZE[device.type], DENSE_INPUTS, device=device)
     pooled = torch.rand(len(dense), _FEATURES * _DIM, device=device, requires_grad=True)
 
     def train(count: int, autocast: bool) -> None:

@@ -46,7 +46,7 @@ class Prediction:
 def check_plannable(workload: Workload) -> None:
     workload.validate()
     is_artificial = workload.misses is not None or workload.staging_rows is not None
-    if workload.model or workload.variable_batch or is_artificial:
+    if workload.model or workload.compiled or workload.variable_batch or is_artificial:
         raise InvalidValueError(
             f"{workload.name}: the planner cannot describe a whole model, variable batch sizes, "
             "forced misses or a stated number of staging rows"
@@ -86,7 +86,7 @@ def _pinned_plan(workload: Workload, hardware: Hardware, timing: Timing) -> Plan
     return make_plan(
         tables,
         hardware.model_copy(update={"hbm": PLENTY, "host": PLENTY}),
-        Training(batch_size=workload.batch_size, cache_policy=workload.policy),
+        Training(batch_size=workload.batch_size, cache_policy=workload.policy, deep_prefetch=True),
         profile=sample(workload, timing.device),
         constraints=pins,
     )

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -71,8 +71,11 @@ class Planned(Ours):
     def __init__(self, workload: Workload, plan: Plan, device: torch.device) -> None:
         release()
         self.plan = plan
-        prefetching = replace(workload, placement="cached", prefetch=plan.training.prefetch)
-        super().__init__(prefetching, device)
+        super().__init__(workload, device)
+
+    @property
+    def prefetch_depth(self) -> int:
+        return self.plan.training.prefetch
 
     def build(self) -> TableBatchedEmbedding:
         return TableBatchedEmbedding(

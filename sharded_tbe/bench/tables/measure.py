@@ -18,6 +18,8 @@ from sharded_tbe.bench.tables.sides import TRIAL_ROUNDS, Ours, Side, rounding_to
 if TYPE_CHECKING:
     from sharded_tbe.bench.tables.fbgemm import Baseline
 
+_MOST_TRIAL_STEPS = 30
+
 
 class Bench:
     """Measures workloads in turn, keeping FBGEMM's host tables while the next can use them."""
@@ -31,13 +33,22 @@ class Bench:
         timing, device = self.timing, self.timing.device
         # It is put back only after a success, so that a failure leaves nothing half used.
         baseline, self._baseline = self._baseline, None
-        if baseline and (workload.model or workload.is_dynamic or not baseline.serves(workload)):
+        if baseline and (
+            workload.model
+            or workload.compiled
+            or workload.is_dynamic
+            or not baseline.serves(workload)
+        ):
             baseline = None
         release()
         if workload.model:
             from sharded_tbe.bench.tables.model import measure_model
 
             return measure_model(workload, timing)
+        if workload.compiled:
+            from sharded_tbe.bench.tables.compiled import measure_compiled
+
+            return measure_compiled(workload, timing)
         if workload.is_dynamic:
             return measure_dynamic(workload, timing)
         if baseline is None and not timing.alone:
@@ -69,9 +80,8 @@ def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
     sides: list[Side] = [ours]
     fbgemm = None
     if baseline:
-        fbgemm, choices, modes_ms = baseline.fastest(
-            workload, warmup, rounds[:TRIAL_ROUNDS], gradient
-        )
+        trial = [batches[:_MOST_TRIAL_STEPS] for batches in rounds[:TRIAL_ROUNDS]]
+        fbgemm, choices, modes_ms = baseline.fastest(workload, warmup, trial, gradient)
         sides.append(fbgemm)
         # The gradient is fixed, so rows are independent, and only those compared need to be equal.
         fbgemm.restart(distinct, ours.rows(distinct))

@@ -51,11 +51,11 @@ from sharded_tbe.bench.tables.sides import (
 )
 from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sharders
 from sharded_tbe.distributed.fused_params import COMPUTE_KERNELS
-from sharded_tbe.sizing import Placement
+from sharded_tbe.sizing import DEEP_PREFETCH, Placement
 
 _DENSE_FEATURES = 13
 _TABLES = "model.sparse_arch.embedding_bag_collection"
-_READ_AHEAD = 4  # no pipeline sees the end of its batches while it is timed
+_READ_AHEAD = DEEP_PREFETCH + 3  # no pipeline sees the end of its batches while it is timed
 # Training amplifies rounding, so predictions are compared early, and only the loss at the end.
 _EARLY_STEPS = 10
 _TOLERANCE = 0.05

@@ -29,7 +29,7 @@ def run(workloads: Sequence[Workload], timing: Timing, json: Path | None = None)
         workload.validate()
     if any(workload.model for workload in workloads):
         require_torchrec("Timing a whole model")
-    elif not timing.alone:
+    elif not timing.alone and not all(workload.compiled for workload in workloads):
         require_torchrec("Comparing with FBGEMM (--alone times our side only)")
     torch.zeros(1, device=timing.device)  # neither side's build pays for starting CUDA
     report, bench = Report(machine=describe_machine(timing.device)), Bench(timing)

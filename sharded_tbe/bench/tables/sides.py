@@ -18,7 +18,8 @@ from sharded_tbe.tables import AnyTable
 LEARNING_RATE = 0.01
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WAYS = 32  # slots in one of FBGEMM's cache sets
-_BYTES_IN_FLIGHT = 128  # for each id of a batch
+# For each id of a batch: with one batch prefetched, and for each further one.
+_BYTES_IN_FLIGHT, _BYTES_QUEUED = 128, 6
 # Beside its row, a slot of FBGEMM's prefetch pipeline has a tag, a time and a lock.
 _SLOT_BOOKKEEPING_BYTES = 8 + 8 + 4
 _TABLE_NUMBER_BYTES = 4  # for every row behind its cache
@@ -58,7 +59,8 @@ def our_cache(workload: Workload) -> Cache:
     size = None
     if workload.placement == "cached":
         ids = workload.batch_size * sum(f.ids_per_bag for f in workload.features)
-        size = max(cache_bytes(workload) - _BYTES_IN_FLIGHT * ids, cache_bytes(workload) * 3 // 4)
+        in_flight = ids * (_BYTES_IN_FLIGHT + _BYTES_QUEUED * max(workload.prefetch - 1, 0))
+        size = max(cache_bytes(workload) - in_flight, cache_bytes(workload) * 3 // 4)
     return Cache(policy=workload.policy, bytes=size, staging_rows=workload.staging_rows)
 
 
@@ -85,7 +87,8 @@ class Side:
 
     @property
     def prefetch_depth(self) -> int:
-        return 1
+        """Only host tables are prefetched."""
+        return 0 if self.workload.placement == "hbm" else 1
 
     def prefetch(self, batch: Inputs) -> None:
         raise NotImplementedError
@@ -106,20 +109,22 @@ class Side:
         )
         return output
 
-    def train(self, batches: Sequence[Inputs], gradient: Tensor) -> Tensor:
-        """Take a step on each batch, and return the last output. Host tables are prefetched."""
-        ahead = 0 if self.workload.placement == "hbm" else self.prefetch_depth
+    def step(self, batch: Inputs, gradient: Tensor | None) -> Tensor:
+        output = self.forward(batch)
+        output.backward(gradient)
+        return output
+
+    def train(self, batches: Sequence[Inputs], gradient: Tensor | None) -> Tensor:
+        """Take a step on each batch, and return the last output."""
+        ahead = self.prefetch_depth
         for batch in batches[:ahead]:
             self.prefetch(batch)
         for step, batch in enumerate(batches[:-1]):
             if ahead and step + ahead < len(batches):
                 self.prefetch(batches[step + ahead])
-            self.forward(batch).backward(gradient)
-        if ahead:
-            self.drain()
-        output = self.forward(batches[-1])
-        output.backward(gradient)
-        return output.detach()
+            self.step(batch, gradient)
+        self.drain()
+        return self.step(batches[-1], gradient).detach()
 
     def drain(self) -> None:
         """Order what follows after the prefetches so far, where the module leaves that to us."""
@@ -159,7 +164,7 @@ class Ours(Side):
 
     @property
     def prefetch_depth(self) -> int:
-        return self.workload.prefetch
+        return 0 if self.workload.placement == "hbm" else self.workload.prefetch
 
     def prefetch(self, batch: Inputs) -> None:
         self.module.prefetch(batch.indices, batch.offsets, batch.batch_size_per_feature_per_rank)

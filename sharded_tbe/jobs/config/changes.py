@@ -22,7 +22,7 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 # These may change at any time, and a checkpoint does not record them. All others shape the weights.
 _FREE = _any_of(
     "engine|device|output_dir|checkpoint|planner|export",
-    "train.(epochs|max_steps|precision|graph|compile|prefetch|tensorboard)",
+    "train.(epochs|max_steps|precision|graph|compile|prefetch|deep_prefetch|tensorboard)",
     "train.(log_every|eval_every|eval_batches|best)",
     "data.(workers|processes|eval_path|incremental|next_item.evaluate)",
     "task.(top_k|group_by|exclude|items)",

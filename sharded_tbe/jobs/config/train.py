@@ -49,8 +49,11 @@ class TrainConfig(Section):
     built-in models and tasks. Your own need `true`, since a replay does not run their Python."""
     compile: bool = False
     """Train the dense model through `torch.compile`, which takes longer to start."""
-    prefetch: Annotated[int, Field(ge=0, le=8)] = 1
+    prefetch: Annotated[int, Field(ge=0, le=15)] = 1
     """Batches that are prepared ahead of the one in training; 0 turns prefetch off."""
+    deep_prefetch: bool = True
+    """With tables in host memory on a GPU, let the plan raise a `prefetch` of 1 to 11 if that is
+    faster. Queued batches fetch their rows together, and take HBM."""
     log_every: PositiveInt = 100
     """Steps between reports of loss, throughput and cache statistics."""
     eval_every: PositiveInt | None = None

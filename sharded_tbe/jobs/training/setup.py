@@ -51,7 +51,7 @@ def build_trainer(job: Job, model: nn.Module, dataset: JobData, ranks: Ranks) ->
     plan = plan_job(job, ranks.size, ranks.device, dataset)
     if ranks.is_first:
         print_plan(plan)
-    return Trainer(job, model, _build_engine(job, plan, ranks), ranks)
+    return Trainer(job, model, _build_engine(job, plan, ranks), ranks, plan.training.prefetch)
 
 
 def _build_engine(job: Job, plan: Plan, ranks: Ranks) -> Engine:

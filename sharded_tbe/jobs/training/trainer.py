@@ -38,7 +38,10 @@ class Trainer:
     A step is `begin_step`, then `backward` for each of its batches, then `finish_step`.
     """
 
-    def __init__(self, job: Job, model: nn.Module, engine: Engine, ranks: Ranks) -> None:
+    def __init__(
+        self, job: Job, model: nn.Module, engine: Engine, ranks: Ranks, prefetch: int
+    ) -> None:
+        self._prefetch = prefetch
         self.job, self.engine, self.ranks = job, engine, ranks
         device = ranks.device
         self.dense = DenseTrainer(job, model, ranks)
@@ -53,13 +56,13 @@ class Trainer:
             torch.backends.cuda.matmul.allow_tf32 = job.train.precision == "tf32"
 
     def prefetched(self, batches: Iterable[Batch]) -> Iterator[PrefetchedBatch]:
-        """Yield each batch once the next `train.prefetch` are on their way, on a side stream."""
+        """Yield each batch once the next `prefetch` are on their way, on a side stream."""
         queue: collections.deque[PrefetchedBatch] = collections.deque()
         if self._side_stream is not None:
             self._side_stream.wait_stream(torch.cuda.current_stream())
         for batch in batches:
             queue.append(self._start(batch))
-            if len(queue) > self.job.train.prefetch:
+            if len(queue) > self._prefetch:
                 yield _awaited(queue.popleft())
         while queue:
             yield _awaited(queue.popleft())
@@ -106,7 +109,7 @@ class Trainer:
         stream = self._side_stream
         with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
             on_device = self.engine.stripes.arrange(batch.to(self.ranks.device, non_blocking=True))
-            prepared = self.engine.prepare(batch, on_device, prefetch=self.job.train.prefetch > 0)
+            prepared = self.engine.prepare(batch, on_device, prefetch=self._prefetch > 0)
         event = None if stream is None else stream.record_event()
         return PrefetchedBatch(batch, on_device, prepared, event)
 

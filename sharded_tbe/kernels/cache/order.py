@@ -15,16 +15,23 @@ import triton.language as tl
 from sharded_tbe.kernels.access import load, store
 from sharded_tbe.kernels.buffers import Buffers
 from sharded_tbe.kernels.cache.select import Pairs
-from sharded_tbe.kernels.launch import Ptr, Several, Tile, kernel
+from sharded_tbe.kernels.launch import Ptr, Several, Tile, cdiv, kernel
 from sharded_tbe.kernels.tiles import shared_grid
 
-_DIGIT_BITS, _PASSES = 5, 3
+# Rows that lie within this many bytes of each other move as fast in any order.
+_UNORDERED_BYTES = 1 << 25
+_DIGIT_BITS = 5
 _DIGITS = tl.constexpr(1 << _DIGIT_BITS)
 _BLOCK, _MOST_PROGRAMS = tl.constexpr(128), tl.constexpr(256)
 
 
-def _unsorted_bits(buffers: Buffers) -> int:
-    return max(buffers.layout.no_key.bit_length() - _PASSES * _DIGIT_BITS, 0)
+def _shifts(buffers: Buffers) -> range:
+    """The lowest bit of each pass's digit."""
+    row_bytes = buffers.require_cache().slot_dim * buffers.dtype.itemsize
+    key_bits = buffers.layout.no_key.bit_length()
+    wanted_bits = key_bits - (_UNORDERED_BYTES // row_bytes).bit_length() + 1
+    lowest = max(key_bits - max(cdiv(wanted_bits, _DIGIT_BITS), 1) * _DIGIT_BITS, 0)
+    return range(lowest, key_bits, _DIGIT_BITS)
 
 
 def order_pairs_torch(buffers: Buffers, miss_keys: torch.Tensor, pairs: Pairs) -> Pairs:
@@ -32,7 +39,7 @@ def order_pairs_torch(buffers: Buffers, miss_keys: torch.Tensor, pairs: Pairs) -
 
     def ordered(positions: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         positions = positions[: int(pairs.length)]
-        return positions[(keys[positions] >> _unsorted_bits(buffers)).argsort(stable=True)]
+        return positions[(keys[positions] >> _shifts(buffers).start).argsort(stable=True)]
 
     slot_keys = buffers.require_cache().slot_keys
     return Pairs(ordered(pairs.misses, miss_keys), ordered(pairs.victims, slot_keys), pairs.length)
@@ -59,8 +66,7 @@ def order_pairs_triton(buffers: Buffers, miss_keys: torch.Tensor, pairs: Pairs) 
         first_pass(pairs.misses, miss_keys),
         first_pass(pairs.victims, slot_keys),
     )
-    for number in range(_PASSES):
-        shift = _unsorted_bits(buffers) + number * _DIGIT_BITS
+    for shift in _shifts(buffers):
         for step in (_count_digits, _place_by_digit):
             step(len(lists) * programs, lists, pairs.length, shift, checked=buffers.checked)
         lists = tuple(each._replace(positions=each.out, out=each.positions) for each in lists)

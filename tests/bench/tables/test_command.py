@@ -157,6 +157,15 @@ def test_a_whole_model_agrees_with_stock_torchrec(bench, fbgemm, device):
     assert "A whole step behind the cache" in done.stdout
 
 
+def test_a_whole_step_behind_the_cache_equals_one_in_hbm(bench):
+    done, results = bench("-w", "compiled", "--dim=8", "--prefetch=3")
+    assert done.exit_code == 0, done.output
+    result = results["dlrm-compiled"]
+    assert result.differences == {"outputs": 0} and result.workload.prefetch == 3
+    assert result.sides["ours"].cache_per_step["unique_misses"] > 0
+    assert result.sides["hbm"].cache_bytes == 0
+
+
 def test_the_figure_shows_the_measured_times(bench, tmp_path):
     _, results = bench("-w", "dcn-cache-5%,dcn-cache-20%", "--alone")
     picture = tmp_path / "cache.svg"

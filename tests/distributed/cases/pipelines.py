@@ -56,6 +56,19 @@ def pipeline(world, name):
         assert counts == {5}
 
 
+@case(ranks=(1, 2))
+def deep_pipeline(world):
+    """The queue is longer than the data at the end, and not at the start."""
+    batches = batches_of(world, MIXED, steps=9)
+    plain, piped = Run(world, MIXED), Run(world, MIXED)
+    expected = plain.train(batches)
+    pipeline = PrefetchPipeline(piped.model, piped.optimizer, world.device, prefetch=4)
+    prepared = []
+    outputs, _ = drain(pipeline, batches, lambda: prepared.append(prepared_batches(piped)))
+    assert_close((outputs, piped.weights()), (expected, plain.weights()), 1e-6)
+    assert prepared == [{min(count, 9)} for count in range(5, 14)]
+
+
 @case()
 def prefetch_between_forward_and_backward(world):
     """The order of TorchRec's prefetch pipeline, which itself runs only on CUDA."""

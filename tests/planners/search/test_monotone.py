@@ -34,7 +34,7 @@ def random_problem(seed, count, ranks, local):
     pins["t0"] = Constraint(placement=[None, None, "uvm", "cached"][seed % 4])
     training = Training(
         batch_size=int(random.choice([512, 8192])),
-        prefetch=int(random.random() < 0.8),
+        prefetch=int(random.random() < 0.8) * (1 if seed % 3 else 11),
         cache_policy=str(random.choice(["lfu", "lru"])),
     )
     return tables, Hardware(hbm=0, host=0, ranks=ranks, ranks_per_host=local), training, pins
