@@ -29,6 +29,12 @@ IDS_PER_HALVING, BATCHES_PER_HALVING = 64, 8
 MOST_SWEEP_BATCHES, SWEEP_ROWS = 6, 2_500_000
 # With this many batches prefetched, the rows of a full sweep move while the one before it trains.
 DEEP_PREFETCH = 2 * MOST_SWEEP_BATCHES - 1
+# A module keeps this many batches in flight beside the newest. The deepest useful prefetch leaves
+# room for the batch in training and for its update.
+MAX_IN_FLIGHT = 16
+MAX_PREFETCH = MAX_IN_FLIGHT - 1
+# Our planner notes the depth that it has made room for in this attribute of a `ParameterSharding`.
+PLANNED_PREFETCH = "planned_prefetch"
 
 # The limits on a count of steps, and on the backward passes in one update.
 MAX_STEPS, MAX_ACCUMULATE = 2**62, 2**31

@@ -44,7 +44,7 @@ _PAIR_BYTES, _MOVE_BYTES, _MOVE_KEYS, _LIVE_SWEEPS = 16, 4, 3, 2
 # A key map keeps what it takes to undo a batch in flight: for each id of its module a row, notes on
 # it, and a replacement. Admission adds a counter's place, and its values before and after.
 _KEYMAP_IN_FLIGHT_BYTES, _SIGHTING_BYTES = 8 + 16 + 40, 24
-# While it places one batch, it has a copy of the ids, their ranks, and a hash table of the new ones.
+# To place a batch it has a copy of the ids, their ranks, and a hash table of the new ones.
 # On CUDA each batch in flight keeps its own.
 _PLACING_BYTES = 8 + 4 + 16
 # The backward pass keeps one partial sum of gradients for this many ids.

@@ -88,7 +88,7 @@ class CacheModel:
         return np.maximum(needed - np.atleast_1d(slots), 0) / batches
 
     def _chance_in_flight(self, popularity: Array, sizes: Array) -> Array:
-        """[cache sizes, rates]: the chance that a fetched batch uses a row. One line if all agree."""
+        """[cache sizes, rates]: the chance that a fetched batch uses a row. It may be one line."""
         batches = np.array([min(self.prefetch + 1, 2)])
         if self.most_batches_per_sweep > 1:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)

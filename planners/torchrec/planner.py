@@ -22,6 +22,7 @@ from planners.torchrec.tables import ModelTable, find_tables
 from sharded_tbe._util.checks import check_names
 from sharded_tbe._util.ranks import on_first_rank
 from sharded_tbe.errors import InvalidValueError
+from sharded_tbe.sizing import PLANNED_PREFETCH
 
 # These fields of `ParameterConstraints` do not affect the plan, and go into it as they are.
 _PASSED_ON = ("enforce_hbm", "stochastic_rounding", "bounds_check_mode", "output_dtype")
@@ -135,6 +136,7 @@ class ShardingPlanner:
             given = table.entry_in(self._constraints, key)
             if isinstance(given, ParameterConstraints):
                 sharding = _with_settings_of(given, sharding)
+            setattr(sharding, PLANNED_PREFETCH, plan.training.prefetch)
             by_path[table.path][table.name] = sharding
         return types.ShardingPlan(dict(by_path))
 

@@ -12,7 +12,7 @@ from sharded_tbe.bench.planner import commands as planner
 from sharded_tbe.bench.serving import command as serving
 from sharded_tbe.bench.tables import figure
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.sizing import Policy
+from sharded_tbe.sizing import MAX_PREFETCH, Policy
 from sharded_tbe.tables import Pooling
 
 app = typer.Typer(
@@ -71,7 +71,7 @@ def main(
     max_rows: Annotated[int | None, _shape("Cap each table (1,000,000 on a CPU).", min=1)] = None,
     policy: Annotated[Policy | None, _shape("The policy of our cache.")] = None,
     prefetch: Annotated[
-        int | None, _shape("Batches that we prefetch for host tables.", min=0, max=15)
+        int | None, _shape("Batches that we prefetch for host tables.", min=0, max=MAX_PREFETCH)
     ] = None,
     device: Annotated[Literal["cuda", "cpu"] | None, _timing("The GPU, if there is one.")] = None,
     rounds: Annotated[int, _timing("Turns that each side takes.", min=1)] = 5,

@@ -24,9 +24,7 @@ from sharded_tbe.distributed.lookups import LookupMixin
 from sharded_tbe.distributed.sharded_collections import collections, embedding_modules
 from sharded_tbe.embedding.shards import drop_window
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.sizing import DEEP_PREFETCH
-
-_MOST_PREFETCH = 15  # A module releases a batch once 16 later ones are prepared.
+from sharded_tbe.sizing import DEEP_PREFETCH, MAX_PREFETCH, PLANNED_PREFETCH
 
 
 @dataclass
@@ -49,8 +47,8 @@ class _Forwards(NamedTuple):
 class PrefetchPipeline(TrainPipeline):
     """Train on a batch while the next ones are prefetched, and one more has its ids exchanged.
 
-    `prefetch` is how many. By default that is 11 if a GPU has tables in host memory, since queued
-    batches fetch their rows together, and otherwise 1.
+    `prefetch` is how many. By default that is 1. If a GPU has tables in host memory it is 11, since
+    queued batches fetch their rows together, or else what our planner has made room for.
 
     As with TorchRec's pipelines, `model(batch)` (or `custom_model_fwd(batch)`) returns
     `(losses, output)`, and `progress` trains only if `model.training`. It runs on CPU too, and
@@ -81,8 +79,8 @@ class PrefetchPipeline(TrainPipeline):
         self._device = torch.device(device)
         cuda = self._device.type == "cuda"
         if prefetch is None:
-            prefetch = DEEP_PREFETCH if cuda and _has_host_tables(model) else 1
-        self._depth = check_count("prefetch", prefetch, 1, _MOST_PREFETCH)
+            prefetch = default_prefetch(model) if cuda else 1
+        self._depth = check_count("prefetch", prefetch, 1, MAX_PREFETCH)
         self._copy_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
         self._dist_stream = torch.cuda.Stream(self._device, priority=-1) if cuda else None
         self._queue: deque[_Entry] = deque()
@@ -209,12 +207,17 @@ class PrefetchPipeline(TrainPipeline):
                 vars(module).update(forward=forwards.own, is_pipelined=False)
 
 
-def _has_host_tables(model: nn.Module) -> bool:
-    """This goes by the whole plan, since all ranks must exchange the same batch at a time."""
+def default_prefetch(model: nn.Module) -> int:
+    """The depth on a GPU. It follows from the whole plan, as all ranks must have the same."""
     sharded: list[Any] = list(collections(model))
-    plans = (collection.module_sharding_plan for collection in sharded)
-    kernels = {sharding.compute_kernel for plan in plans for sharding in plan.values()}
-    return not kernels.isdisjoint(COMPUTE_KERNELS[placement] for placement in ("uvm", "cached"))
+    host_kernels = COMPUTE_KERNELS["uvm"], COMPUTE_KERNELS["cached"]
+    depths = [
+        getattr(sharding, PLANNED_PREFETCH, DEEP_PREFETCH)
+        for collection in sharded
+        for sharding in collection.module_sharding_plan.values()
+        if sharding.compute_kernel in host_kernels
+    ]
+    return min(max(min(depths, default=1), 1), MAX_PREFETCH)
 
 
 def _on(stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:

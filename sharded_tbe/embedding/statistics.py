@@ -49,9 +49,9 @@ class DynamicStats:
 class CacheStats:
     """Counts over the `cached` and `uvm` tables; `tables` has the same for each of them.
 
-    A batch counts when it is prepared, so one that is prefetched is already in. Copies made by
-    `flush`, by the reload after it and by `warm_cache` are left out. `dynamic` has the counts of
-    each dynamic table's key map.
+    A batch counts in `calls` when it is prepared, and in the rest when its rows are fetched. Copies
+    made by `flush`, by the reload after it and by `warm_cache` are left out. `dynamic` has the
+    counts of each dynamic table's key map.
     """
 
     calls: int = 0

@@ -12,7 +12,7 @@ from sharded_tbe.kernels.cache.policies import MOST_USES, POLICIES
 from sharded_tbe.kernels.cache.scan import DirtyCredit, Ranking
 from sharded_tbe.kernels.cache.select import NEVER, NEXT_USES, Pairs
 from sharded_tbe.kernels.cache.slots import NO_HISTORY, SWEEP_NUMBERS, UNIQUE, Slots, entries_torch
-from sharded_tbe.kernels.cache.touch import Misses, Turn
+from sharded_tbe.kernels.cache.touch import Misses, SweepPart
 from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.ops import ops_for
 from sharded_tbe.sizing import (
@@ -32,9 +32,10 @@ _MOST_CREDIT, _WAITING_SHARE = 8, 1 / 3
 _LOWEST_WARM_SCORE = 2
 # The distinct rows of a batch are counted for the host in one of this many sweeps.
 _SWEEPS_PER_READING = 32
-# Lists get a graph after the first number of sweeps, and are made smaller once they have been
-# mostly empty in the second.
-_SWEEPS_BEFORE_CAPTURE, _SWEEPS_BEFORE_SHRINKING = 3, 64
+_SWEEPS_BEFORE_CAPTURE = 3
+# Lists are made smaller once this many sweeps in a row have used less than this share of them. That
+# is rare, because torch keeps the memory of a graph that is dropped.
+_SWEEPS_BEFORE_SHRINKING, _MOSTLY_EMPTY = 1024, 1 / 32
 # Sweeps of fewer ids are not worth a graph.
 _LEAST_GRAPHED_IDS = 1 << 10
 
@@ -174,13 +175,16 @@ class RowCache:
 
         lists, ids, largest = self.lists, sum(sizes), max(sizes)
         if lists is not None and ids <= lists.ids and most_moves(ids, largest) <= lists.moves:
-            is_mostly_empty = 2 * ids < lists.ids
+            is_mostly_empty = ids < _MOSTLY_EMPTY * lists.ids
             lists.mostly_empty_sweeps = lists.mostly_empty_sweeps + 1 if is_mostly_empty else 0
             if lists.mostly_empty_sweeps < _SWEEPS_BEFORE_SHRINKING:
                 return lists
-        self.lists = lists = None  # This frees the old ones first.
         ids, largest = ids + ids // 16, largest + largest // 16
-        self.lists = _Lists(self, ids, most_moves(ids, largest), self._capturer)
+        moves = most_moves(ids, largest)
+        if lists is not None and lists.mostly_empty_sweeps < _SWEEPS_BEFORE_SHRINKING:
+            ids, moves = max(ids, lists.ids), max(moves, lists.moves)
+        self.lists = lists = None  # This frees the old ones first.
+        self.lists = _Lists(self, ids, moves, self._capturer)
         return self.lists
 
     def _touch(self, batches: Sequence[torch.Tensor], misses: Misses) -> None:
@@ -188,13 +192,13 @@ class RowCache:
             self.slots.counters[:, UNIQUE.value] if self.sweeps % _SWEEPS_PER_READING == 0 else None
         )
         before = None if distinct is None else distinct.sum()
-        turn = Turn(sweep=self.sweeps % SWEEP_NUMBERS + 1, first=0)
+        part = SweepPart(sweep=self.sweeps % SWEEP_NUMBERS + 1, first=0)
         self.sweeps += 1
         for keys in batches:
             if self._policy.counts_uses:
                 self._halve_counts_if_due(keys.numel())
-            self._ops.touch(self.buffers, self.slots, self._policy, keys, misses, turn)
-            turn = Turn(turn.sweep, turn.first + keys.numel())
+            self._ops.touch(self.buffers, self.slots, self._policy, keys, misses, part)
+            part = SweepPart(part.sweep, part.first + keys.numel())
         if distinct is not None:
             self._batch_rows.copy_((distinct.sum() - before) // len(batches), non_blocking=True)
 

@@ -22,15 +22,16 @@ from sharded_tbe.kernels.batch import Ids
 from sharded_tbe.kernels.buffers import Buffers
 from sharded_tbe.kernels.lookup.linearize import Linearized
 from sharded_tbe.kernels.lookup.runs import Prepared
-from sharded_tbe.sizing import MOST_SWEEP_BATCHES
+from sharded_tbe.sizing import MAX_IN_FLIGHT, MOST_SWEEP_BATCHES
 from sharded_tbe.storage.cache import Admission, Pins, RowCache
 from sharded_tbe.storage.preparing import Preparer
 from sharded_tbe.storage.replaying import Capturer
 from sharded_tbe.storage.streams import Streams
 
-# A batch is released once this many later ones have been prepared, and is prepared afresh if it is
-# still wanted. That bounds pins and memory, whatever the caller holds on to.
-MAX_IN_FLIGHT = 16
+# The oldest batch is released when there are too many, or once this many later ones have been
+# prepared. It is prepared afresh if it is still wanted. That bounds pins and memory, whatever the
+# caller holds on to.
+MAX_AGE = 64
 # There are more bits than batches, so that a bit is cleared from the slots before its next use.
 _PIN_BITS = 31
 # Comparing ids waits for a GPU, so there only this many prefetches are checked, unless one fails.
@@ -52,6 +53,7 @@ class InFlight:
     """One batch, from its preparation to its release."""
 
     serial: int
+    bit: int  # Of its pins. It also names its events.
     is_captured: bool
     prepared: Prepared | None = None  # None once the batch is released.
     on_side_streams: bool = False
@@ -88,6 +90,7 @@ class InFlightBatches:
         # The garbage collector adds to this at any moment, and the next `_start` releases them.
         self.abandoned: deque[InFlight] = deque()
         self._by_serial: dict[int, InFlight] = {}
+        self._free_bits = deque(range(_PIN_BITS))
         self._last_serial = 0
         self._last_taken = 0  # Earlier prefetches are taken to have been skipped.
         self._checks_left = CHECKED_PREFETCHES if device.type == "cuda" else math.inf
@@ -129,6 +132,7 @@ class InFlightBatches:
                         self.release(each)
         if batch is None or identity not in self.prefetched:
             return None
+        # While this decides on a sweep, the batch counts as one that is still to train.
         self._last_taken = batch.serial - 1
         self._fetch_if_due()
         self._last_taken = batch.serial
@@ -168,6 +172,7 @@ class InFlightBatches:
             streams.order(streams.model, streams.prepare)
         batch.forget()
         del self._by_serial[batch.serial]
+        self._free_bits.append(batch.bit)
 
     def start_afresh(self) -> None:
         """After an interruption at any point, release every batch and empty the cache."""
@@ -176,6 +181,7 @@ class InFlightBatches:
         for batch in self._by_serial.values():
             batch.forget()
         self._by_serial.clear()
+        self._free_bits = deque(range(_PIN_BITS))
         self.prefetched.clear()
         if self.cache is not None:
             with self.side_streams_paused():
@@ -202,7 +208,8 @@ class InFlightBatches:
         """Prepare a batch, after what the current stream holds."""
         self._last_serial += 1
         self._release_unwanted()
-        batch = InFlight(self._last_serial, self.captured, on_side_streams=on_side_streams)
+        bit = self._free_bits.popleft()
+        batch = InFlight(self._last_serial, bit, self.captured, on_side_streams=on_side_streams)
         self._by_serial[batch.serial] = batch
         if not on_side_streams:
             self.preparer.prepare(source, batch)
@@ -216,13 +223,13 @@ class InFlightBatches:
         finally:
             streams.use(current)
         if self.cache is None:
-            batch.delivery = _Delivery(streams.mark(streams.prepare, batch.serial % _PIN_BITS))
+            batch.delivery = _Delivery(streams.mark(streams.prepare, name=bit))
         else:
             self.cache.calls += 1
         return batch
 
     def _fetch_if_due(self) -> None:
-        """Sweep once as many batches are queued as are still to train on the earlier sweeps.
+        """Sweep once a full sweep is queued, or as many batches as are fetched and still to train.
 
         The deeper the caller prefetches, the larger the sweeps, and rows always move meanwhile.
         """
@@ -233,6 +240,7 @@ class InFlightBatches:
         fetched = len(upcoming) - len(queued)
         if queued and len(queued) >= min(fetched, MOST_SWEEP_BATCHES):
             most = self.cache.batches_per_sweep(max(_keys(each).numel() for each in queued))
+            # With more than one sweep's batches fetched, another might find no slots.
             if fetched <= most:
                 self._fetch(queued[:most], queued[most:])
 
@@ -252,7 +260,7 @@ class InFlightBatches:
                 self.cache.move(admission.early)
         finally:
             streams.use(current)
-        event = streams.mark(streams.copy, name=batches[-1].serial % _PIN_BITS)
+        event = streams.mark(streams.copy, name=batches[-1].bit)
         delivery = _Delivery(event, admission)
         for batch in batches:
             batch.delivery = delivery
@@ -262,13 +270,14 @@ class InFlightBatches:
             self.release(self.abandoned.popleft())
         while self._by_serial:
             oldest = next(iter(self._by_serial.values()))
-            if self._last_serial - oldest.serial <= MAX_IN_FLIGHT:
+            is_young = self._last_serial - oldest.serial <= MAX_AGE
+            if is_young and len(self._by_serial) <= MAX_IN_FLIGHT:
                 break
             self.release(oldest)
 
 
 def _pin(batch: InFlight) -> int:
-    return 1 << batch.serial % _PIN_BITS
+    return 1 << batch.bit
 
 
 def _keys(batch: InFlight) -> torch.Tensor:

@@ -14,8 +14,9 @@ from sharded_tbe.kernels.keymap.choose import Replacement
 from sharded_tbe.kernels.keymap.noticed import Noticed
 from sharded_tbe.kernels.lookup.bounds import NO_ID
 from sharded_tbe.kernels.ops import map_ops_for
+from sharded_tbe.sizing import MAX_IN_FLIGHT
 from sharded_tbe.storage.replaying import Capturer
-from sharded_tbe.storage.sizes import MOST_TRAYS, RecurringSizes
+from sharded_tbe.storage.sizes import RecurringSizes
 
 
 class Placed(NamedTuple):
@@ -63,7 +64,11 @@ class _MapTray:
         self._choose = capturer.capture(self, partial(_choose_rows, keymap, self._ids, 0))
         entries = self._choose.result.replacement.after
         self._finish = capturer.capture(self, partial(replace_entries, keymap, entries))
-        self.rows: Callable[[], torch.Tensor | None] = lambda: None
+        self._rows_in_use: Callable[[], torch.Tensor | None] = lambda: None
+
+    @property
+    def is_free(self) -> bool:
+        return self._rows_in_use() is None
 
     def place(self, ids: Ids, elapsed: int) -> Placing:
         count, tensors = ids.indices.numel(), self._tensors
@@ -75,7 +80,7 @@ class _MapTray:
         torch.add(tensors.clocks, tensors.training, alpha=elapsed, out=self._clocks)
         _, noticed, replacement = self._choose.replay()
         rows = noticed.rows[:count]
-        self.rows = weakref.ref(rows)
+        self._rows_in_use = weakref.ref(rows)
         placed = Placed(Ids(rows, ids.offsets, ids.segments), noticed, replacement)
         return Placing(placed, self._finish.replay)
 
@@ -111,9 +116,9 @@ class Placer:
         if own is None:
             return None
         for tray in own.trays:
-            if tray.rows() is None:
+            if tray.is_free:
                 return tray
-        if len(own.trays) == MOST_TRAYS or not self._capturer.may_capture_now():
+        if len(own.trays) > MAX_IN_FLIGHT or not self._capturer.may_capture_now():
             return None
         own.trays.append(_MapTray(self._map, ids, own.size, self._capturer))
         return own.trays[-1]

@@ -14,8 +14,8 @@ from sharded_tbe.kernels.buffers import Buffers
 from sharded_tbe.kernels.lookup.linearize import Linearized, allocate_linearized, offset_dtype
 from sharded_tbe.kernels.lookup.runs import Prepared, SortedKeys, allocate_prepared
 from sharded_tbe.kernels.ops import ops_for
-from sharded_tbe.storage.replaying import Capturer, Recurring
-from sharded_tbe.storage.sizes import MOST_TRAYS, RecurringSizes
+from sharded_tbe.storage.replaying import Capturer, Recurring, SharedPool
+from sharded_tbe.storage.sizes import RecurringSizes
 
 
 class Holder(Protocol):
@@ -64,15 +64,13 @@ class _Trays:
         self._buffers = buffers
         self._capturer = capturer
         self._shared = allocate_linearized(buffers, size, torch.int32)
-        self._pool = torch.cuda.graph_pool_handle() if buffers.device.type == "cuda" else None
+        self._pool = SharedPool()
         self.trays: list[_Tray] = []
 
-    def free_tray(self) -> _Tray | None:
+    def free_tray(self) -> _Tray:
         for tray in self.trays:
             if tray.holder is None or tray.holder.prepared is None:
                 return tray
-        if len(self.trays) == MOST_TRAYS:
-            return None
         replay = Recurring[None](self._capturer, warm_up=0, pool=self._pool)
         self.trays.append(_Tray(self._buffers, self._shared, replay))
         return self.trays[-1]
@@ -98,7 +96,8 @@ class Preparer:
             if self.sizes.may_serve(count) and offsets == torch.int32:
                 stream = current_stream_handle(buffers.device.index)
                 trays = self.sizes.get(stream, count, self._make_trays)
-                if trays is not None and (tray := trays.free_tray()) is not None:
+                if trays is not None:
+                    tray = trays.free_tray()
                     tray.holder, holder.prepared = holder, tray.prepare(source, count)
                     return
             linearized = allocate_linearized(buffers, count, offsets)

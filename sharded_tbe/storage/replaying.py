@@ -7,6 +7,7 @@ which would be most of a step's time on the host.
 import logging
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from sharded_tbe.storage.capture import (
@@ -65,16 +66,21 @@ class Capturer:
         return graphs[0]
 
 
+@dataclass
+class SharedPool:
+    """Memory for the temporaries of graphs that run on one stream and return no tensor."""
+
+    # That of the first graph. Torch cannot reuse the pool of a capture that has failed.
+    handle: Any = None
+
+
 class Recurring(Generic[T]):
-    """Work on fixed tensors, which is captured after `warm_up` runs, as soon as that is allowed.
+    """Work on fixed tensors, which is captured after `warm_up` runs, as soon as that is allowed."""
 
-    Graphs that share a `pool` must run on one stream, and return no tensor.
-    """
-
-    def __init__(self, capturer: Capturer, warm_up: int, pool: Any = None) -> None:
+    def __init__(self, capturer: Capturer, warm_up: int, pool: SharedPool | None = None) -> None:
         self._capturer = capturer
         self._runs_left = warm_up
-        self._pool = pool
+        self._pool = pool or SharedPool()
         self.graph: Graph | None = None
 
     def run(self, work: Callable[[], T]) -> T:
@@ -83,6 +89,7 @@ class Recurring(Generic[T]):
             self._runs_left -= 1
             if self._runs_left >= 0 or not self._capturer.may_capture_now():
                 return work()
-            self.graph = self._capturer.capture(self, work, self._pool)
+            self.graph = self._capturer.capture(self, work, self._pool.handle)
+            self._pool.handle = self.graph.graph.pool()
         result: T = self.graph.replay()
         return result

@@ -10,8 +10,6 @@ from typing import Generic, NamedTuple, TypeVar
 
 from sharded_tbe.storage.replaying import Capturer
 
-# Of each size, this many batches can be in flight with a graph.
-MOST_TRAYS = 16
 # Smaller batches are not worth a graph, and larger ones keep the device busy while the host
 # launches.
 _GRAPHED_COUNTS = range(1 << 10, 1 << 22)

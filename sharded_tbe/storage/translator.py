@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from sharded_tbe.kernels.batch import Ids
-from sharded_tbe.storage.inflight import MAX_IN_FLIGHT, InFlight, InFlightBatches
+from sharded_tbe.sizing import MAX_IN_FLIGHT
+from sharded_tbe.storage.inflight import InFlight, InFlightBatches
 from sharded_tbe.storage.keymap import KeyMap
 
 

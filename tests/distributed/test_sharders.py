@@ -20,6 +20,7 @@ from torchrec.distributed.types import CacheParams, ShardingEnv2D, ShardingStrat
 
 from sharded_tbe import Cache, optim
 from sharded_tbe.distributed import embedding_modules, get_sharders
+from sharded_tbe.distributed.pipeline import default_prefetch
 from tests.distributed.cases.shardings import match_stock, match_torch
 from tests.distributed.support import (
     ADAGRAD,
@@ -233,3 +234,8 @@ tables = st.tuples(
 @given(st.lists(tables, min_size=1, max_size=4))
 def test_any_mix_of_tables_trains_as_it_does_unsharded(world, fields):
     match_torch(world, [Spec(f"t{number}", *table) for number, table in enumerate(fields)])
+
+
+@pytest.mark.parametrize("placement, depth", [("hbm", 1), ("uvm", 11), ("cached", 11)])
+def test_a_gpu_prefetches_deeply_only_for_tables_in_host_memory(world, placement, depth):
+    assert default_prefetch(Run(world, [Spec("a", "table_wise", placement)]).model) == depth

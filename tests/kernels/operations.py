@@ -19,7 +19,7 @@ from sharded_tbe.kernels.cache.policies import POLICIES
 from sharded_tbe.kernels.cache.scan import DirtyCredit, Ranking
 from sharded_tbe.kernels.cache.select import NEVER, Pairs
 from sharded_tbe.kernels.cache.slots import Slots
-from sharded_tbe.kernels.cache.touch import Misses, Turn
+from sharded_tbe.kernels.cache.touch import Misses, SweepPart
 from sharded_tbe.kernels.cache.transfer import Transfer
 from sharded_tbe.kernels.layout import Layout
 from sharded_tbe.kernels.lookup.backward import Gradients, RowSums
@@ -160,7 +160,7 @@ class Recorder:
         never = torch.full((size,), NEVER.value, dtype=torch.int8)
         misses = Misses(never, keys.new_zeros(size), torch.zeros_like(never), clock)
         for first, each in zip((0, len(batches[0])), batches, strict=True):
-            self.call("touch", buffers, slots, policy, each, misses, Turn(number + 1, first))
+            self.call("touch", buffers, slots, policy, each, misses, SweepPart(number + 1, first))
         ranking = Ranking(clock, torch.zeros_like(slots.scores, dtype=torch.int8))
         queued = torch.arange(number, sum(ROWS), 3, dtype=keys.dtype)
         self.call("foresee", buffers, queued, ranking.priorities, NEVER.value - 1)

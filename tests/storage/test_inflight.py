@@ -89,7 +89,7 @@ def test_batches_that_are_never_used_expire(pair, batches, device):
     unused = [random_batch(seed, device) for seed in range(200, 240)]
     for batch in unused:
         batch.prefetch(pair[0])
-    assert_train_alike(pair, batches * 3 + unused[:1])
+    assert_train_alike(pair, batches * 11 + unused[:1])
     assert_nothing_is_pinned(pair[0])
 
 

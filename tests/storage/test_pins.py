@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from sharded_tbe import Cache
 from sharded_tbe.kernels.buffers import PENDING
-from sharded_tbe.storage.inflight import MAX_IN_FLIGHT
+from sharded_tbe.sizing import MAX_IN_FLIGHT
+from sharded_tbe.storage.inflight import MAX_AGE
 from tests.support import batch_of, make_module
 
 ROWS = 10
@@ -72,7 +73,7 @@ def test_a_row_in_use_in_host_memory_moves_with_the_model(used):
         # The bypassing batch now uses the slot, and so holds it.
         batch_of([[2]]).train(tbe)
     else:
-        for _ in range(MAX_IN_FLIGHT + 1):
+        for _ in range(MAX_AGE + 1):
             batch_of([[]]).train(tbe)
     assert whereabouts(tbe)[1] == 0
     output.sum().backward()

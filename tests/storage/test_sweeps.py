@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sharded_tbe import Cache
+from sharded_tbe.embedding.shards import set_trained
 from sharded_tbe.kernels.cache.order import order_pairs_torch, order_pairs_triton
 from sharded_tbe.kernels.cache.select import Pairs
 from tests.support import ADAM, assert_same, batch_of, make_module, random_batch, snapshot, train
@@ -92,6 +93,37 @@ def test_any_depth_equals_hbm(slots, ahead, seed):
     tbe = make_module("cpu", "cached", cache=Cache(rows=slots))
     hbm = make_module("cpu", "hbm")
     assert_same((train(tbe, batches, ahead), snapshot(tbe)), (train(hbm, batches), snapshot(hbm)))
+
+
+@pytest.mark.parametrize("between", ["update", "frozen table", "evaluation"])
+def test_other_work_between_steps_wastes_no_prefetch(between):
+    """Each of these prepares one more batch in every step, or in every second one."""
+    batches = [random_batch(seed, size=2) for seed in range(40)]
+    tbe = make_module("cpu", "cached", accumulate=2 if between == "update" else 1)
+    if between == "frozen table":
+        set_trained(tbe, [0], False)
+    for batch in batches[:11]:
+        batch.prefetch(tbe)
+    for step, batch in enumerate(batches):
+        if step + 11 < len(batches):
+            batches[step + 11].prefetch(tbe)
+        batch.train(tbe)
+        if between == "evaluation":
+            with torch.no_grad():
+                random_batch(99, size=2).forward(tbe)
+    assert tbe.cache_stats().calls == (60 if between == "update" else 80)
+
+
+def test_evaluations_leave_the_lists_of_a_sweep_as_they_are():
+    """On a GPU, new lists would mean a new graph each time."""
+    tbe, batches = cached("cpu", 200), new_rows("cpu", 40)
+    train(tbe, batches, ahead=11)
+    lists = tbe._runtime.batches.cache.lists
+    with torch.no_grad():
+        for batch in batches * 3:
+            batch.forward(tbe)
+    train(tbe, batches, ahead=11)
+    assert tbe._runtime.batches.cache.lists is lists
 
 
 def test_prefetches_that_are_skipped_do_not_hold_later_ones_back():

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from sharded_tbe._util.documents import Section
 from sharded_tbe.jobs.config.fields import matching
+from sharded_tbe.sizing import MAX_PREFETCH
 
 Switch = Annotated[Literal["auto"] | bool, matching("auto|(?i:true|false)", "auto, true or false")]
 Resume = Annotated[
@@ -49,7 +50,7 @@ class TrainConfig(Section):
     built-in models and tasks. Your own need `true`, since a replay does not run their Python."""
     compile: bool = False
     """Train the dense model through `torch.compile`, which takes longer to start."""
-    prefetch: Annotated[int, Field(ge=0, le=15)] = 1
+    prefetch: Annotated[int, Field(ge=0, le=MAX_PREFETCH)] = 1
     """Batches that are prepared ahead of the one in training; 0 turns prefetch off."""
     deep_prefetch: bool = True
     """With tables in host memory on a GPU, let the plan raise a `prefetch` of 1 to 11 if that is

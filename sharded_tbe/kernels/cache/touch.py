@@ -53,7 +53,7 @@ class Misses(NamedTuple):
     clock: Ptr  # The cache's clock before this sweep.
 
 
-class Turn(NamedTuple):
+class SweepPart(NamedTuple):
     """A batch's place in a sweep."""
 
     sweep: int  # Its number. See SWEEP_NUMBERS.
@@ -66,7 +66,7 @@ def touch_torch(
     policy: EvictionPolicy,
     keys: torch.Tensor,
     misses: Misses,
-    turn: Turn,
+    part: SweepPart,
 ) -> None:
     """Look sorted `keys` up. A miss counts as having bypassed the cache until it gets a slot."""
     index, used = buffers.require_cache().entries, for_torch(policy.used)
@@ -82,11 +82,11 @@ def touch_torch(
     slots.scores[hit_slots] = used(slots.scores[hit_slots])
 
     scores = used(score_in(found))
-    index[entries[miss]] = history(scores[miss], turn.sweep)
-    is_new = miss & (bypassed_in(found) != turn.sweep)
+    index[entries[miss]] = history(scores[miss], part.sweep)
+    is_new = miss & (bypassed_in(found) != part.sweep)
     doublings = (uses[is_new, None] >= 2 << torch.arange(_DOUBLINGS.value)).sum(1)
     priorities = (NEVER.value - 1 - (scores[is_new] + doublings)).clamp(min=0)
-    new_keys, listed = keys[starts[is_new]], turn.first + starts[is_new]
+    new_keys, listed = keys[starts[is_new]], part.first + starts[is_new]
     misses.priorities[listed] = priorities.to(torch.int8)
     misses.keys[listed] = new_keys
     misses.bypassed[listed] = (bypassed_in(found[is_new]) != 0).to(torch.int8)
@@ -104,7 +104,7 @@ def touch_triton(
     policy: EvictionPolicy,
     keys: torch.Tensor,
     misses: Misses,
-    turn: Turn,
+    part: SweepPart,
 ) -> None:
     _touch(
         cdiv(keys.numel(), SORTED_BLOCK),
@@ -114,7 +114,7 @@ def touch_triton(
         keys,
         keys.numel(),
         misses,
-        turn,
+        part,
         warps=SORTED_WARPS,
         registers=FEW_REGISTERS,
         checked=buffers.checked,
@@ -148,7 +148,7 @@ def _touch(
     keys: Ptr,
     key_count: int,
     misses: Misses,
-    turn: Turn,
+    part: SweepPart,
     BLOCK: tl.constexpr,
 ) -> None:
     """A lane takes one sorted id, and the lane of a row's first use acts for the row."""
@@ -166,16 +166,16 @@ def _touch(
     tl.debug_barrier()
     store(slots.pins, slot, pins | load(slots.batch_pins, OWN_PIN), hit)
     store(slots.scores, slot, score, hit)
-    store(buffers.cache.entries, entry, history_triton(score, turn.sweep), miss)
+    store(buffers.cache.entries, entry, history_triton(score, part.sweep), miss)
 
-    is_new = miss & (bypassed_in_triton(found) != turn.sweep)
+    is_new = miss & (bypassed_in_triton(found) != part.sweep)
     new_rows = tl.sum(is_new.to(tl.int32))
     if new_rows > 0:
         worth = score
         for doubling in tl.static_range(_DOUBLINGS):
             last_use = position + (2 << doubling) - 1
             worth += (load(keys, last_use, is_new & (last_use < key_count), -1) == key).to(tl.int32)
-        listed = turn.first + position
+        listed = part.first + position
         store(misses.priorities, listed, tl.maximum(NEVER - 1 - worth, 0), is_new)
         store(misses.keys, listed, key, is_new)
         store(misses.bypassed, listed, bypassed_in_triton(found) != 0, is_new)

@@ -71,7 +71,7 @@ def test_more_memory_of_either_kind_is_never_slower(seed, count, topology, hbm, 
 def test_a_plan_is_what_a_search_made_for_other_budgets_finds():
     """So the property above, which uses one search for all budgets, holds for `make_plan`."""
     tables, hardware, training, pins = random_problem(1, 12, 4, 2)
-    budgets = hardware.model_copy(update={"hbm": 2**32, "host": 2**36})
+    budgets = hardware.model_copy(update={"hbm": 2**31, "host": 2**36})
     found = Search(Problem(tables, hardware, training, None, pins)).best(budgets)
     plan = make_plan(tables, budgets, training, constraints=pins)
     assert any(table.placement == "cached" for table in plan.tables.values())

@@ -12,6 +12,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from planners import Constraint, DoesNotFitError, Hardware
 from planners.torchrec import ShardingPlanner
 from sharded_tbe.distributed import embedding_modules, get_sharders
+from sharded_tbe.distributed.pipeline import default_prefetch
 from tests.planners.torchrec.test_planner import bags
 
 dist.init_process_group("gloo")
@@ -27,7 +28,7 @@ for ours in (True, False):
     pins = {
         n: Constraint(sharding=s, **places.get(n, {}) if ours else {}) for n, s in shardings.items()
     }
-    planner = ShardingPlanner(hardware, 4, constraints=pins)
+    planner = ShardingPlanner(hardware, 4, constraints=pins, prefetch=3)
     model = copy.deepcopy(plain)
     plan = planner.collective_plan(model, sharders, dist.group.WORLD)
     model = DistributedModelParallel(
@@ -50,6 +51,7 @@ for ours in (True, False):
         predicted = planner.last_plan.ranks[dist.get_rank()]
         assert sum(m.cache_slots for m in memory) == predicted.cache_slots > 0
         assert sum(m.host_bytes for m in memory) == predicted.host_bytes
+        assert default_prefetch(model) == 3
 
 with pytest.raises(DoesNotFitError):  # on every rank, so that none waits
     ShardingPlanner(Hardware(hbm=1, host=1, ranks=2)).collective_plan(plain, get_sharders())
