@@ -38,6 +38,8 @@ _SWEEPS_BEFORE_CAPTURE = 3
 _SWEEPS_BEFORE_SHRINKING, _MOSTLY_EMPTY = 1024, 1 / 32
 # Sweeps of fewer ids are not worth a graph.
 _LEAST_GRAPHED_IDS = 1 << 10
+# Batches share a sweep only up to this many ids, which bounds the memory of its lists.
+_MOST_LISTED_IDS = 1 << 26
 
 
 class Pins(NamedTuple):
@@ -101,7 +103,8 @@ class RowCache:
 
     def batches_per_sweep(self, ids: int) -> int:
         """How many batches of `ids` ids a sweep should take at most."""
-        return batches_per_sweep(self.size, min(int(self._batch_rows) or ids, ids))
+        rows = min(int(self._batch_rows) or ids, ids)
+        return min(batches_per_sweep(self.size, rows), max(_MOST_LISTED_IDS // max(ids, 1), 1))
 
     def admit(
         self, batches: Sequence[torch.Tensor], queued: Sequence[torch.Tensor], pins: Pins
@@ -170,6 +173,8 @@ class RowCache:
             self.slots, self.calls, self.lists = slots, calls, None
 
     def _lists_for(self, sizes: Sequence[int]) -> _Lists:
+        """Lists with room for batches of these sizes. They are kept for later sweeps."""
+
         def most_moves(ids: int, largest_batch: int) -> int:
             return min(self.size, ids, max(largest_batch, SWEEP_ROWS))
 
@@ -188,10 +193,7 @@ class RowCache:
         return self.lists
 
     def _touch(self, batches: Sequence[torch.Tensor], misses: Misses) -> None:
-        distinct = (
-            self.slots.counters[:, UNIQUE.value] if self.sweeps % _SWEEPS_PER_READING == 0 else None
-        )
-        before = None if distinct is None else distinct.sum()
+        before = self._distinct_rows() if self.sweeps % _SWEEPS_PER_READING == 0 else None
         part = SweepPart(sweep=self.sweeps % SWEEP_NUMBERS + 1, first=0)
         self.sweeps += 1
         for keys in batches:
@@ -199,8 +201,13 @@ class RowCache:
                 self._halve_counts_if_due(keys.numel())
             self._ops.touch(self.buffers, self.slots, self._policy, keys, misses, part)
             part = SweepPart(part.sweep, part.first + keys.numel())
-        if distinct is not None:
-            self._batch_rows.copy_((distinct.sum() - before) // len(batches), non_blocking=True)
+        if before is not None:
+            per_batch = (self._distinct_rows() - before) // len(batches)
+            self._batch_rows.copy_(per_batch, non_blocking=True)
+
+    def _distinct_rows(self) -> torch.Tensor:
+        """Those of each batch so far, added up."""
+        return self.slots.counters[:, UNIQUE.value].sum()
 
     def _match(self, lists: _Lists) -> Pairs:
         """Pair misses with slots, and leave the lists ready for the next sweep."""

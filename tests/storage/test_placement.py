@@ -51,6 +51,18 @@ def test_long_runs_are_summed_in_an_order_that_placement_does_not_change(device)
     assert_same(snapshot(mixed), snapshot(hbm))
 
 
+def test_a_table_trains_to_the_same_bits_beside_tables_of_other_widths(device):
+    """One kernel serves all widths, and must sum each as a kernel of its own would."""
+    rows, results = (40, 9, 9), []
+    batches = [random_batch(seed, device, rows=rows, size=600, longest=9) for seed in range(4)]
+    for dims in [(16, 12, 12), (16, 4, 64)]:
+        tbe = make_module(device, rows=rows, dims=dims)
+        for batch in batches:
+            batch.forward(tbe)[:, :16].square().sum().backward()
+        results.append(tbe.split_embedding_weights()[0])
+    assert_same(*results)
+
+
 ROWS, DIMS = (12, 20, 5), (4, 3, 4)
 seeds = st.integers(0, 1000)
 

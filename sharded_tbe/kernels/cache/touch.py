@@ -130,10 +130,8 @@ def _first_uses(
     first = tl.program_id(0) * BLOCK
     position = first + tl.arange(0, BLOCK)
     inside = position < key_count
-    key, last_key = (
-        load(keys, position, inside),
-        load(keys, tl.minimum(first + BLOCK, key_count) - 1),
-    )
+    key = load(keys, position, inside)
+    last_key = load(keys, tl.minimum(first + BLOCK, key_count) - 1)
     table = table_of_sorted(buffers, key, load(keys, first), last_key)
     entries = entries_of(buffers, table, key, inside)
     earlier_key = load(keys, position - 1, inside & (position > 0), -1)
@@ -239,9 +237,5 @@ def _halve_history(entries: Aligned, size: Long, BLOCK: tl.constexpr) -> None:
     position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     entry = load(entries, position, position < size)
     score = score_in_triton(entry)
-    store(
-        entries,
-        position,
-        history_triton(score >> 1, bypassed_in_triton(entry)),
-        (entry < 0) & (score > 0),
-    )
+    halved = history_triton(score >> 1, bypassed_in_triton(entry))
+    store(entries, position, halved, (entry < 0) & (score > 0))

@@ -47,7 +47,7 @@ from sharded_tbe.kernels.rows import (
     table_field,
     table_info,
 )
-from sharded_tbe.kernels.tiles import tiles
+from sharded_tbe.kernels.tiles import Tiles, tiles
 
 _KEPT_GRIDS = 256
 
@@ -198,16 +198,7 @@ def _pool(
     """A program sums a few bags of one segment, each in the order of its ids."""
     for i in tl.static_range(len(tiles)):
         if (tl.program_id(0) >= grids[i].first) & (tl.program_id(0) < grids[i].stop):
-            _pool_bags(
-                buffers,
-                batch,
-                pooling,
-                grids[i],
-                tiles[i].bags,
-                tiles[i].width,
-                tiles[i].unroll,
-                MEAN,
-            )
+            _pool_bags(buffers, batch, pooling, grids[i], tiles[i], MEAN)
 
 
 @triton.jit
@@ -216,11 +207,12 @@ def _pool_bags(
     batch: BatchArgs,
     pooling: _Pooling,
     grid: _PoolGrid,
-    BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNROLL: tl.constexpr,
+    tile: Tiles,
     MEAN: tl.constexpr,
 ) -> None:
+    BLOCK: tl.constexpr = tile.bags
+    WIDTH: tl.constexpr = tile.width
+    UNROLL: tl.constexpr = tile.unroll
     program = tl.program_id(0) - grid.first
     segment = grid.first_segment + program // grid.programs_per_segment
     bag = program % grid.programs_per_segment * BLOCK + tl.arange(0, BLOCK)
