@@ -33,7 +33,7 @@ def group_buckets(buckets: Sequence[Bucket], checked: bool) -> list[BucketGroup]
         own = tuple(tiles(bucket.width) for bucket in members)
         if checked:
             # Triton 3.6 cannot lay out a checked tile of several bags. The sums are the same.
-            own = tuple(tile._replace(bags=1) for tile in own)
+            own = tuple(tile._replace(bags=1, columns=tile.width) for tile in own)
         args = Bound(tuple(Tiles._make(map(tl.constexpr, tile)) for tile in own))
         positions = range(first, first + len(own))
         groups.append(BucketGroup(positions, frozen, warps, own, args))

@@ -29,6 +29,8 @@ MANY_BAGS = 2**15  # About as many as a large GPU pools at once.
 
 _WIDTH_PER_WARP = 512
 _WORDS_PER_WARP, _QUANTIZED_WARPS = 128, 4
+# A warp loads this many elements at once. Fewer of one row would not fill a line of the L1 cache.
+_WARP_LOAD, _LEAST_COLUMNS = 128, 32
 _NARROW = 32  # Rows up to this width do not fill a warp.
 # A program of the backward pass takes the first number of ids if rows are wide, else the second.
 _WIDE, _IDS_IF_WIDE, _IDS_IF_NARROW = 128, 32, 64
@@ -45,6 +47,7 @@ class Tiles(NamedTuple):
     width: int
     warps: int
     bags: int  # Pooled together.
+    columns: int  # Of each of those bags in one load, so that a warp serves them all at once.
     unroll: int  # Ids of each bag whose rows are in flight.
     gathered: int  # Rows of an unpooled lookup.
     short_runs: int  # Updated together.
@@ -58,10 +61,12 @@ def tiles(width: int) -> Tiles:
     def rows(elements: int, most: int) -> int:
         return max(1, min(elements // width, most))
 
+    bags = rows(elements=512 if width > _NARROW else 256, most=16)
     return Tiles(
         width=width,
         warps=max(1, width // _WIDTH_PER_WARP),
-        bags=rows(elements=512 if width > _NARROW else 256, most=16),
+        bags=bags,
+        columns=width if bags == 1 else min(width, max(_LEAST_COLUMNS, _WARP_LOAD // bags)),
         unroll=2 if width > _NARROW else 4,
         gathered=rows(elements=4096, most=512),
         short_runs=rows(elements=256, most=16),

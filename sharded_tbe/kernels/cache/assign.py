@@ -91,7 +91,7 @@ def assign_triton(
         late=misses.keys.new_empty(size),
     )
     _assign(
-        cdiv(size, IDS_BLOCK),
+        max(cdiv(size, IDS_BLOCK), 1),  # The first program writes the length.
         buffers.args,
         slots,
         policy_args(policy),

@@ -172,18 +172,33 @@ class _Bags(NamedTuple):
 
 
 @triton.jit
-def _nth_rows(
-    buffers: BufferArgs, batch: BatchArgs, sample_weights: Ptr, bags: _Bags, n: Tile, columns: Tile
-) -> tuple[Tile, Tile]:
-    """The weighted row of each bag's id number `n` (zeros past its end), and which ids are bad."""
+def _add_nth_rows(
+    buffers: BufferArgs,
+    batch: BatchArgs,
+    sample_weights: Ptr,
+    bags: _Bags,
+    n: Tile,
+    totals: Several,
+) -> tuple[Several, Tile]:
+    """Add the weighted row of each bag's id number `n`, if it has one. Also says which are bad."""
     position, live = bags.stretches.start + n, n < bags.stretches.length
     ids = check_ids(load(batch.indices, position, live), bags.table_rows, live)
     location = locate(buffers, bags.table, ids.row, ids.live)
-    mask = ids.live[:, None] & (columns < bags.table.dim)
-    rows = read(buffers, buffers.weights, location, columns, mask)
-    if sample_weights is not None:
-        rows *= load(sample_weights, position, ids.live)[:, None]
-    return rows, ids.bad.to(tl.int32)
+    sums = ()
+    for part in tl.static_range(len(totals)):
+        columns = _columns_of(totals, part)
+        mask = ids.live[:, None] & (columns < bags.table.dim)
+        rows = read(buffers, buffers.weights, location, columns, mask)
+        if sample_weights is not None:
+            rows *= load(sample_weights, position, ids.live)[:, None]
+        sums = sums + (totals[part] + rows,)  # type: ignore
+    return sums, ids.bad.to(tl.int32)
+
+
+@triton.jit
+def _columns_of(totals: Several, PART: tl.constexpr) -> Tile:
+    COLUMNS: tl.constexpr = totals[PART].shape[1]
+    return PART * COLUMNS + tl.arange(0, COLUMNS)[None, :]
 
 
 @kernel
@@ -211,7 +226,6 @@ def _pool_bags(
     MEAN: tl.constexpr,
 ) -> None:
     BLOCK: tl.constexpr = tile.bags
-    WIDTH: tl.constexpr = tile.width
     UNROLL: tl.constexpr = tile.unroll
     program = tl.program_id(0) - grid.first
     segment = grid.first_segment + program // grid.programs_per_segment
@@ -222,27 +236,31 @@ def _pool_bags(
     table = segment_field(batch, segment, TABLE).to(tl.int32)
     bags = _Bags(stretches, table_info(buffers, table), table_field(buffers, table, ROWS))
 
-    columns = tl.arange(0, WIDTH)[None, :]
-    total = tl.zeros((BLOCK, WIDTH), tl.float32)
+    # Rows are cut into parts, so that each thread has several parts of one row. With one part of
+    # several rows, working out their addresses would take most of its time.
+    totals: Several = ()
+    for _ in tl.static_range(tile.width // tile.columns):
+        totals = totals + (tl.zeros((BLOCK, tile.columns), tl.float32),)
     bad_ids = tl.zeros((BLOCK,), tl.int32)
     longest = tl.max(stretches.length)
     unrolled = longest // UNROLL * UNROLL
+    sample_weights = pooling.sample_weights
     for done in range(0, unrolled, UNROLL):
         for i in tl.static_range(UNROLL):
-            rows, bad = _nth_rows(buffers, batch, pooling.sample_weights, bags, done + i, columns)
-            total += rows
+            totals, bad = _add_nth_rows(buffers, batch, sample_weights, bags, done + i, totals)
             bad_ids += bad
     for done in range(unrolled, longest):
-        rows, bad = _nth_rows(buffers, batch, pooling.sample_weights, bags, done, columns)
-        total += rows
+        totals, bad = _add_nth_rows(buffers, batch, sample_weights, bags, done, totals)
         bad_ids += bad
-    if MEAN:
-        total /= tl.maximum(stretches.length, 1).to(tl.float32)[:, None]
 
     first = segment_field(batch, segment, OUTPUT_OFFSET)
     first = show_alignment(buffers, first + bag * segment_field(batch, segment, OUTPUT_STRIDE))
-    mask = live[:, None] & (columns < bags.table.dim)
-    store(pooling.out, first[:, None] + columns, total, mask)
+    for part in tl.static_range(len(totals)):
+        total, columns = totals[part], _columns_of(totals, part)
+        if MEAN:
+            total /= tl.maximum(stretches.length, 1).to(tl.float32)[:, None]
+        mask = live[:, None] & (columns < bags.table.dim)
+        store(pooling.out, first[:, None] + columns, total, mask)
     if tl.max(bad_ids + stretches.bad) > 0:
         report(pooling.faults, table, tl.sum(bad_ids), BAD_IDS)
         report(pooling.faults, table, tl.sum(stretches.bad.to(tl.int32)), BAD_BAGS)
