@@ -120,7 +120,7 @@ def pipeline_runs_ahead_and_lets_the_model_evaluate_between_steps(world):
         trainer.progress(iterator)
     drain(trainer, batches[:1])  # a second epoch
     plain.train(batches[:1])
-    assert seen[0] == {2}
+    assert seen[0] == {4 if world.device.type == "cuda" else 2}  # A GPU has queued them all.
     assert_close((scores, piped.weights()), (expected, plain.weights()), 1e-6)
 
 
