@@ -32,45 +32,45 @@ class Costs(Spec):
     The defaults are those of an H100 80GB HBM3.
     """
 
-    module_ms: float = Field(default=0.85, gt=0)
+    module_ms: float = Field(default=0.554, gt=0)
     """CPU time to issue one module's step."""
-    id_ns: float = Field(default=0.18, gt=0)
+    id_ns: float = Field(default=0.0928, gt=0)
     """Checking, sorting and following one id, whatever its row's size."""
-    gather_gb_s: float = Field(default=8000, gt=0)
+    gather_gb_s: float = Field(default=14800, gt=0)
     """Reading a row, or its gradient, for each id."""
-    hbm_gb_s: float = Field(default=2800, gt=0)
+    hbm_gb_s: float = Field(default=2810, gt=0)
     """Updating distinct rows, writing the output and reading its gradient."""
-    cache_ms: float = Field(default=0.35, gt=0)
+    cache_ms: float = Field(default=0.0636, gt=0)
     """CPU time to issue one cache's step."""
-    sweep_ms: float = Field(default=0.3, gt=0)
+    sweep_ms: float = Field(default=0.281, gt=0)
     """CPU time to issue one sweep of host memory, which several steps may share."""
-    cached_id_ns: float = Field(default=0.2, gt=0)
+    cached_id_ns: float = Field(default=0.0761, gt=0)
     """Finding one id in the cache."""
-    slot_ns: float = Field(default=0.02, gt=0)
+    slot_ns: float = Field(default=0.0138, gt=0)
     """Scanning one slot for victims."""
-    host_gb_s: float = Field(default=62, gt=0)
+    host_gb_s: float = Field(default=57.3, gt=0)
     """Bytes read from host memory and written to it, added up."""
-    host_page_ns: float = Field(default=33, gt=0)
+    host_page_ns: float = Field(default=29.5, gt=0)
     """Translating the address of one page of host memory."""
     host_page_kb: float = Field(default=PAGE_BYTES / 1e3, gt=0)
     """The span of host memory in which rows that move together share a translation."""
-    host_reach_gb: float = Field(default=6.5, gt=0)
+    host_reach_gb: float = Field(default=4.5, gt=0)
     """Host memory whose translations the device keeps, so that they cost nothing."""
     overlap: float = Field(default=0.95, ge=0, le=1)
     """Of issuing, lookups and transfers, the share of the shorter two that the longest hides."""
-    keymap_ms: float = Field(default=0.35, gt=0)
+    keymap_ms: float = Field(default=0.236, gt=0)
     """CPU time to issue the step of one module's key map."""
-    keymap_id_ns: float = Field(default=0.2, gt=0)
+    keymap_id_ns: float = Field(default=0.0679, gt=0)
     """Finding one id of a dynamic table in the key map, and scoring it."""
     intra_host_gb_s: float = Field(default=200, gt=0)
     """All-to-all bandwidth of a rank within its host. The default is assumed, not measured."""
     inter_host_gb_s: float = Field(default=25, gt=0)
     """All-to-all bandwidth of a rank to other hosts. The default is assumed, not measured."""
-    float32_tflop_s: float = Field(default=40, gt=0)
+    float32_tflop_s: float = Field(default=42.3, gt=0)
     """The speed at which a dense model trains in `float32`."""
-    tf32_tflop_s: float = Field(default=130, gt=0)
+    tf32_tflop_s: float = Field(default=140, gt=0)
     """The same in `tf32`."""
-    bfloat16_tflop_s: float = Field(default=260, gt=0)
+    bfloat16_tflop_s: float = Field(default=171, gt=0)
     """The same in `bfloat16`."""
 
     def tflop_s(self, precision: Precision) -> float:

@@ -19,7 +19,7 @@ from sharded_tbe.sizing import STATE_BYTES
 NS_PER_MS = 1e6
 # LFU prefers victims in the pages of host memory that its misses touch anyway. It finds none there
 # with the first number of resident rows per page, and all that it needs with the second.
-_RESIDENT_ROWS_PER_PAGE = (2, 9)
+_RESIDENT_ROWS_PER_PAGE = (2, 7)
 
 
 def untranslated_share(rank_host_bytes: Array | float, costs: Costs) -> Array:
@@ -218,8 +218,10 @@ class Shards:
         # Each id reads its row in the forward pass, and its bag's gradient in the backward pass.
         gathered = self.table.weight_bytes + (0 if self.table.frozen else OUTPUT_BYTES)
         ns += self._ids * self.dim * gathered / costs.gather_gb_s
-        streamed = self._distinct_rows * self.row_bytes + self._output_bytes
-        ns += self._passes * streamed / costs.hbm_gb_s
+        # The forward pass reads each distinct row's weights. The update reads and writes all of it.
+        row_bytes = self.dim * self.table.weight_bytes + 2 * (self._passes - 1) * self.row_bytes
+        streamed = self._distinct_rows * row_bytes + self._passes * self._output_bytes
+        ns += streamed / costs.hbm_gb_s
         if self.layout.replicated:
             # A dense update reads the gradient, and reads and writes every row.
             ns += 3 * self.rows * self.row_bytes / costs.hbm_gb_s

@@ -47,7 +47,6 @@ class _SharedCaches(NamedTuple):
 
     slots: Array
     slot_bytes: Array
-    cached_share: Array  # The slots, as a share of the rows behind them.
     residency: Array  # [ranks, rates]: the chance that a row is in the cache.
     no_slot_share: Array  # The share of the misses that find every slot in use.
     batches_per_sweep: Array
@@ -105,6 +104,10 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
         caches = _shared_caches(list(members.values()), ranks)
         slots += caches.slots
         cache_bytes += caches.slots * caches.slot_bytes
+        # The overheads are those of full sweeps, for which a cache may have too few slots.
+        most = next(iter(on_host.values())).shards.traffic.cache.most_batches_per_sweep
+        more_sweeps = np.where(caches.slots > 0, 1 / caches.batches_per_sweep - 1 / most, 0)
+        issue_ms += more_sweeps * costs.sweep_ms
         lookup_ms += caches.slots * costs.slot_ns / NS_PER_MS
         for table, choice in on_host.items():
             shards, traffic, holders = choice.shards, choice.shards.traffic, list(choice.ranks)
@@ -113,7 +116,7 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
             shard_transfer_ms = shards.transfer_ms(
                 shard_misses,
                 no_slot=shard_misses * caches.no_slot_share[holders],
-                cached_share=caches.cached_share[holders],
+                cached_share=caches.residency[holders] @ traffic.popularity / shards.table.rows,
                 batches_per_sweep=caches.batches_per_sweep[holders],
                 rank_host_bytes=host_bytes[holders],
             )
@@ -151,13 +154,12 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
     ids_per_example = by_rank(
         choice.shards.row_share * choice.shards.traffic.ids_per_example for choice in members
     )
-    slots, slot_bytes, host_rows, uvm_rows = np.zeros((4, ranks))
+    slots, slot_bytes, uvm_rows = np.zeros((3, ranks))
     popularity = np.zeros((ranks, len(RATES)))
     for choice in members:
         shards, holders = choice.shards, list(choice.ranks)
         if not shards.on_host:
             continue
-        np.add.at(host_rows, holders, shards.rows)
         if choice.cache_fraction is None:
             np.add.at(uvm_rows, holders, shards.rows)
         else:
@@ -177,11 +179,8 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
             [resident] = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
             misses = model.misses(popularity[rank], resident).item()
             no_slot = model.no_slot(popularity[rank], slots[rank]).item()
-            [batches] = model.batches_per_sweep(popularity[rank], slots[rank])
+            batches = int(model.batches_per_sweep(popularity[rank], slots[rank]).item())
             previous = cache
         residency[rank], batches_per_sweep[rank] = resident, batches
         no_slot_share[rank] = min(1, no_slot / max(misses, 1e-9))
-    cached_share = slots / np.maximum(host_rows, 1)
-    return _SharedCaches(
-        slots, slot_bytes, cached_share, residency, no_slot_share, batches_per_sweep
-    )
+    return _SharedCaches(slots, slot_bytes, residency, no_slot_share, batches_per_sweep)

@@ -13,6 +13,8 @@ from planners.search.solution import Solution
 from planners.spec import Constraint, TableSpec, Training
 from sharded_tbe.sizing import DEEP_PREFETCH
 
+_AS_FAST = 0.9999  # A deep prefetch that no cache can use differs only by rounding.
+
 
 def make_plan(
     tables: Sequence[TableSpec],
@@ -42,7 +44,7 @@ def fastest_plan(search: Search) -> Plan | None:
     if may_deepen and any(table.placement != "hbm" for table in plan.tables.values()):
         deep = problem.on(hardware, training.model_copy(update={"prefetch": DEEP_PREFETCH}))
         solution = Search(deep).best(hardware)
-        if solution is not None and solution.estimate.step_ms < plan.step_ms:
+        if solution is not None and solution.estimate.step_ms < _AS_FAST * plan.step_ms:
             return _plan_of(deep, solution)
     return plan
 

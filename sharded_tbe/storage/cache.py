@@ -111,7 +111,7 @@ class RowCache:
     ) -> Admission | None:
         """Pin the rows of some batches' sorted keys, and find slots for their misses.
 
-        The rows of the `queued` batches, which come next in that order, are the last to be evicted.
+        The rows of the first few `queued` batches, which come next, are the last to be evicted.
         """
         sizes = [keys.numel() for keys in batches]
         if not any(sizes):
@@ -119,8 +119,8 @@ class RowCache:
         lists = self._lists_for(sizes)
         self._both_pins.fill_(pins.live << 32 | pins.own)
         self._touch(batches, lists.misses)
-        for distance, keys in reversed(list(enumerate(queued))):
-            priority = NEVER.value - 1 - min(distance, NEXT_USES - 1)
+        for distance, keys in reversed(list(enumerate(queued[:NEXT_USES]))):
+            priority = NEVER.value - 1 - distance
             self._ops.foresee(self.buffers, keys, lists.ranking.priorities, priority)
         match = partial(self._match, lists)
         pairs = lists.replay.run(match) if lists.ids >= _LEAST_GRAPHED_IDS else match()

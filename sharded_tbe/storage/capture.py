@@ -68,10 +68,12 @@ def why_no_graphs() -> str | None:
 def thread_that_may_use_cuda() -> str | None:
     """The name of another thread that runs code which imports torch, or a pool's task."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in sys._current_frames().items():
+    frames = sys._current_frames()
+    # A frame that held itself would keep every caller's variables until the next collection.
+    del frames[threading.get_ident()]
+    for ident, frame in frames.items():
         name = names.get(ident, str(ident))
-        is_ours = ident == threading.get_ident() or name.startswith("sharded-tbe")
-        if not is_ours and _may_use_cuda(frame):
+        if not name.startswith("sharded-tbe") and _may_use_cuda(frame):
             return name
     return None
 

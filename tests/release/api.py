@@ -16,6 +16,10 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 SNAPSHOT = Path(__file__).with_name("api.txt")
+# The planner's costs describe the engine, so their defaults are fitted again when that changes.
+MEASURED_DEFAULT = re.compile(
+    r"^(planners\.Costs defaults \w+ to|yaml\.planner\.costs\.\w+ defaults to) .*"
+)
 
 # Every name in the `__all__` of these is public.
 PUBLIC_MODULES = [
@@ -176,7 +180,8 @@ def facts():
 
     job = type(load_job("configs/quickstart.yaml"))
     commands = command_facts("sharded-tbe", typer.main.get_command(app))
-    return {*python_facts(), *commands, *yaml_facts("yaml", job)}
+    found = {*python_facts(), *commands, *yaml_facts("yaml", job)}
+    return {MEASURED_DEFAULT.sub(r"\1 a measurement", fact) for fact in found}
 
 
 def recorded():

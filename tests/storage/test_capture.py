@@ -5,12 +5,14 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 
+from sharded_tbe._util.collector import collector_paused
 from sharded_tbe.storage.capture import (
     capture,
     graph_setting,
@@ -63,6 +65,18 @@ def test_only_threads_that_know_torch_or_have_a_task_count():
         waiting.put(None)
         assert busy == "pool_0"
         assert any(time.sleep(0.01) or not thread_that_may_use_cuda() for _ in range(1000))
+
+
+def test_a_look_at_the_threads_keeps_none_of_its_callers_variables():
+    """They would be a step's output and its tray, which would stay until the next collection."""
+
+    def step():
+        output = torch.ones(1)
+        thread_that_may_use_cuda()
+        return weakref.ref(output)
+
+    with collector_paused():
+        assert step()() is None
 
 
 def test_a_wrong_setting_is_named(monkeypatch):

@@ -114,8 +114,10 @@ def trial(side: Planned, workload: Workload, warmup: int, timing: Timing) -> Tri
     for done in range(0, warmup, _CHUNK):
         timed(min(_CHUNK, warmup - done))
     side.module.reset_cache_stats()
-    time = StepTime.of([timed(timing.steps) for _ in range(timing.rounds)])
-    stats, steps = side.module.cache_stats(), timing.steps * timing.rounds
+    # Each round fills and drains the queue, so a deep one needs longer rounds.
+    round_steps = timing.steps * max(side.prefetch_depth // 2, 1)
+    time = StepTime.of([timed(round_steps) for _ in range(timing.rounds)])
+    stats, steps = side.module.cache_stats(), round_steps * timing.rounds
     # A training loop would also hold the gradient and two batches, which were drawn off the meter.
     inputs = gradient.nbytes + 2 * (first[0].indices.nbytes + first[0].offsets.nbytes)
     peak = side.meter.peak and side.meter.peak + inputs

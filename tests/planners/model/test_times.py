@@ -27,7 +27,7 @@ def rank(name, cache_fraction=None, hardware=ROOMY, prefetch=1, policy="lfu"):
 
 @pytest.mark.parametrize(
     ("name", "ms"),
-    [("dcn", 0.779), ("dcn-uniform", 1.285), ("dcn-d32", 0.441), ("onehot-64k", 1.084)],
+    [("dcn", 0.69), ("dcn-uniform", 1.244), ("dcn-adam", 0.928), ("onehot-64k", 1.04)],
 )
 def test_lookups_take_the_measured_device_time(name, ms):
     assert rank(name).lookup_ms == pytest.approx(ms, rel=0.2)
@@ -44,16 +44,25 @@ def test_transfers_take_the_measured_time(fraction, misses, ms):
 
 
 def test_only_lfu_writes_victims_back_into_the_pages_that_it_reads():
-    lfu, lru = (rank("dcn", 0.1, policy=policy) for policy in ("lfu", "lru"))
+    def planned(policy):
+        table = TableSpec(name="t", rows=50_000_000, dim=128, ids_per_bag=13.5)
+        training = Training(batch_size=8192, cache_policy=policy)
+        pins = {"t": Constraint(cache_fraction=0.1)}
+        return make_plan([table], ROOMY, training, constraints=pins).ranks[0]
+
+    lfu, lru = planned("lfu"), planned("lru")
     # 98,000 misses took 4.17 ms with their victims anywhere, and 101,000 took 2.66 with them near.
-    assert lru.transfer_ms / lru.misses > 1.4 * lfu.transfer_ms / lfu.misses
+    assert lfu.misses == pytest.approx(100_000, rel=0.03) == lru.misses
+    assert (lru.transfer_ms, lfu.transfer_ms) == pytest.approx((4.17, 2.66), rel=0.15)
 
 
 def test_host_tables_within_reach_move_at_the_bandwidth_of_the_bus():
-    table = TableSpec(name="t", rows=10_000_000, dim=128, ids_per_bag=8)
+    table = TableSpec(name="t", rows=8_000_000, dim=128, ids_per_bag=8)
     pins = {"t": Constraint(placement="uvm")}
     [predicted] = make_plan([table], ROOMY, Training(batch_size=8192), constraints=pins).ranks
-    assert predicted.transfer_ms == pytest.approx(predicted.misses * 2 * 512 / 62e6)
+    assert predicted.transfer_ms == pytest.approx(
+        predicted.misses * 2 * 512 / (1e6 * ROOMY.costs.host_gb_s)
+    )
 
 
 @pytest.mark.parametrize("module_ms", [0.1, 50])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from planners import DoesNotFitError, Hardware, TableSpec, Training, make_plan
+from planners import Constraint, DoesNotFitError, Hardware, TableSpec, Training, make_plan
 from sharded_tbe.sizing import DEEP_PREFETCH
 
 TABLES = [
@@ -36,6 +36,13 @@ def test_tables_that_fit_only_with_one_batch_ahead_get_that():
     with pytest.raises(DoesNotFitError):
         plan(900, prefetch=DEEP_PREFETCH)
     assert plan(900, deep_prefetch=True).training.prefetch == 1
+
+
+def test_a_cache_too_small_for_a_shared_sweep_gets_no_deep_prefetch():
+    pins = {table.name: Constraint(cache_fraction=0.02) for table in TABLES}
+    hardware = Hardware(hbm="70GiB", host="100GiB")
+    training = Training(batch_size=8192, deep_prefetch=True)
+    assert make_plan(TABLES, hardware, training, constraints=pins).training.prefetch == 1
 
 
 def test_more_memory_is_never_slower_across_the_change_of_depth():
