@@ -19,7 +19,7 @@ LEARNING_RATE = 0.01
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 WAYS = 32  # slots in one of FBGEMM's cache sets
 # For each id of a batch: with one batch prefetched, and for each further one.
-_BYTES_IN_FLIGHT, _BYTES_QUEUED = 128, 10
+_BYTES_IN_FLIGHT, _BYTES_QUEUED = 128, 6
 # Beside its row, a slot of FBGEMM's prefetch pipeline has a tag, a time and a lock.
 _SLOT_BOOKKEEPING_BYTES = 8 + 8 + 4
 _TABLE_NUMBER_BYTES = 4  # for every row behind its cache
