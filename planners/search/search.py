@@ -23,6 +23,9 @@ _SAME_SPEED = 0.001
 # Among more tables than this, an arrangement is passed over if its score is this many times the
 # best step so far. With so many tables, a score is seldom more than 6% above the step.
 _MOST_TABLES_FOR_ALL, _ROUGH_ERROR = 200, 1.2
+# Where the host bounds the step, hundreds of arrangements are about equally fast. Once this many in
+# a row have gained nothing, those that could gain no more than this share are passed over.
+_PATIENCE, _NEAR_TIE = 32, 0.15
 
 
 class Search:
@@ -37,13 +40,15 @@ class Search:
 
     def best(self, budgets: Hardware) -> Solution | None:
         """The fastest plan, or a simpler one of the same speed. None if none fits."""
-        solutions, least_ms = [], np.inf
+        solutions, least_ms, without_gain = [], np.inf, 0
         rough_ms = self._rough_ms(budgets)
         for index in sorted(self._may_fit(budgets), key=lambda index: rough_ms[index]):
-            if max(self._bounds.step_ms[index], rough_ms[index] / _ROUGH_ERROR) >= least_ms:
+            if self._is_passed_over(index, rough_ms[index], least_ms, without_gain):
                 continue
             if solution := self._solve(self._sizer(index), budgets):
                 solutions.append(solution)
+                has_gained = solution.step_ms < (1 - _SAME_SPEED) * least_ms
+                without_gain = 0 if has_gained else without_gain + 1
                 least_ms = min(least_ms, solution.step_ms)
         if not solutions:
             return self._last_resort(budgets)
@@ -65,6 +70,14 @@ class Search:
         """Whether a listed arrangement fits, which is quicker to say than which is best."""
         return any(self._sizer(index).fits(budgets) for index in self._may_fit(budgets))
 
+    def _is_passed_over(self, index: int, rough_ms: float, least_ms: float, without_gain: int) -> bool:
+        bound_ms = self._bounds.step_ms[index]
+        if len(self.problem.tables) > _MOST_TABLES_FOR_ALL:
+            bound_ms = max(bound_ms, rough_ms / _ROUGH_ERROR)
+        if without_gain >= _PATIENCE:
+            bound_ms /= 1 - _NEAR_TIE
+        return bool(bound_ms >= least_ms)
+
     def _last_resort(self, budgets: Hardware) -> Solution | None:
         """A plan for budgets that are a little too small for every listed arrangement."""
         sizer = squeeze(self.catalog, self._shortlist, budgets)
@@ -72,9 +85,7 @@ class Search:
         return replace(solution, is_last_resort=True) if solution else None
 
     def _rough_ms(self, budgets: Hardware) -> Array:
-        """Each arrangement's score, if the tables are too many to size the caches of them all."""
-        if len(self.problem.tables) <= _MOST_TABLES_FOR_ALL:
-            return np.zeros(self._shortlist.size)
+        """Each arrangement's score, which is far quicker to work out than its step."""
         scores = Scores(self.catalog, self._shortlist)
         room = np.array([budgets.hbm - self.problem.reserved_bytes])
         # A score takes short shards as full, so one may fit although it has no score.
