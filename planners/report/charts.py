@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullForm
 from planners.model.problem import Problem
 from planners.model.traffic import Traffic
 from planners.plan import Plan
-from planners.search.search import Search
+from planners.search.planning import PlanFinder
 from sharded_tbe._util.memory import format_bytes
 
 # The sweep has this many budgets, from a fraction of the plan's up to one that holds everything.
@@ -71,7 +71,7 @@ def draw_charts(plan: Plan, problem: Problem) -> list[Chart]:
 
 def budget_sweep(plan: Plan, problem: Problem) -> dict[int, float]:
     """The best step time at this plan's budget and at others that fit, up to all tables in HBM."""
-    search, hardware = Search(problem), plan.hardware
+    finder, hardware = PlanFinder(problem), plan.hardware
     peak_hbm = max(rank.hbm_bytes for rank in plan.ranks)
     peak_host = max(rank.host_bytes for rank in plan.ranks)
     all_in_hbm = peak_hbm + _HBM_HEADROOM * peak_host
@@ -82,8 +82,8 @@ def budget_sweep(plan: Plan, problem: Problem) -> dict[int, float]:
     )
     step_ms = {int(own_budget): plan.step_ms}
     for budget in others.astype(int).tolist():
-        if solution := search.best(hardware.model_copy(update={"hbm": budget})):
-            step_ms.setdefault(budget, solution.step_ms)
+        if other := finder.plan(hardware.model_copy(update={"hbm": budget})):
+            step_ms.setdefault(budget, other.step_ms)
     return dict(sorted(step_ms.items()))
 
 

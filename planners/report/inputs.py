@@ -7,6 +7,7 @@ from planners.hardware import Hardware
 from planners.model.profile import Profile
 from planners.plan import Plan
 from sharded_tbe._util.memory import format_bytes
+from sharded_tbe.sizing import DEEP_PREFETCH
 
 _NAMES_SHOWN = 3
 
@@ -43,7 +44,9 @@ def _machines(plan: Plan) -> Iterator[InputLine]:
     batch = f"{plan.examples_per_step:,} examples"
     if hardware.ranks > 1:
         batch += f", {training.batch_size:,} on each rank"
-    yield InputLine("batch", f"{batch}; {training.prefetch} prefetched", "stated")
+    is_chosen = training.deep_prefetch and training.prefetch == DEEP_PREFETCH
+    source = "stated, but the plan chose the prefetch" if is_chosen else "stated"
+    yield InputLine("batch", f"{batch}; {training.prefetch} prefetched", source)
     ranks = counted(hardware.ranks, rank_noun(hardware))
     yield InputLine("hosts", f"{ranks} on {counted(hardware.hosts, 'host')}", "stated")
     fast, slow = ("HBM", "host RAM") if hardware.device == "cuda" else ("RAM", "disk")

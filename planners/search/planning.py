@@ -1,6 +1,7 @@
 """`make_plan`: from the inputs, through the search, to a plan with its reasons."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 from planners.hardware import Hardware
 from planners.model.problem import Problem
@@ -25,31 +26,43 @@ def make_plan(
     constraints: Mapping[str, Constraint] | None = None,
 ) -> Plan:
     """The plan with the fastest slowest rank that keeps the budgets, or raise `DoesNotFitError`."""
-    search = Search(Problem(tables, hardware, training, profile, constraints))
-    plan = fastest_plan(search)
+    finder = PlanFinder(Problem(tables, hardware, training, profile, constraints))
+    plan = finder.plan(hardware)
     if plan is None:
-        raise explain_shortfall(search)
+        raise explain_shortfall(finder.search)
     return plan
 
 
-def fastest_plan(search: Search) -> Plan | None:
-    """A deep prefetch takes more memory and moves rows faster, so it gets a search of its own."""
-    problem = search.problem
-    hardware, training = problem.hardware, problem.training
-    solution = search.best(hardware)
-    if solution is None:
-        return None
-    plan = _plan_of(problem, solution)
-    may_deepen = training.deep_prefetch and training.prefetch == 1 and hardware.device == "cuda"
-    if may_deepen and any(table.placement != "hbm" for table in plan.tables.values()):
-        deep = problem.on(hardware, training.model_copy(update={"prefetch": DEEP_PREFETCH}))
-        solution = Search(deep).best(hardware)
-        if solution is not None and solution.estimate.step_ms < _AS_FAST * plan.step_ms:
-            return _plan_of(deep, solution)
-    return plan
+class PlanFinder:
+    """Plans one problem under any budgets.
+
+    A deep prefetch takes more memory and moves rows faster, so it has a search of its own.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.search = Search(problem)
+
+    def plan(self, budgets: Hardware) -> Plan | None:
+        problem = self.search.problem
+        solution = self.search.best(budgets)
+        if solution is None:
+            return None
+        training = problem.training
+        may_deepen = training.deep_prefetch and training.prefetch == 1 and budgets.device == "cuda"
+        if may_deepen and solution.host_tables:
+            deep = self._deep_search.best(budgets)
+            if deep is not None and deep.step_ms < _AS_FAST * solution.step_ms:
+                return _plan_of(self._deep_search.problem, deep, budgets)
+        return _plan_of(problem, solution, budgets)
+
+    @cached_property
+    def _deep_search(self) -> Search:
+        problem = self.search.problem
+        training = problem.training.model_copy(update={"prefetch": DEEP_PREFETCH})
+        return Search(problem.on(problem.hardware, training))
 
 
-def _plan_of(problem: Problem, solution: Solution) -> Plan:
+def _plan_of(problem: Problem, solution: Solution, budgets: Hardware) -> Plan:
     planned = {}
     for table, choice in enumerate(solution.choices):
         traffic, layout = choice.shards.traffic, choice.shards.layout
@@ -66,4 +79,4 @@ def _plan_of(problem: Problem, solution: Solution) -> Plan:
             reason=reason_for(problem, solution, table),
         )
     ranks = tuple(solution.estimate.ranks)
-    return Plan(planned, ranks, problem.hardware, problem.training, solution.is_last_resort)
+    return Plan(planned, ranks, budgets, problem.training, solution.is_last_resort)

@@ -10,8 +10,7 @@ from planners.hardware import MAX_RANKS, Hardware
 from planners.model.problem import Problem
 from planners.model.profile import Profile
 from planners.plan import Plan
-from planners.search.planning import fastest_plan
-from planners.search.search import Search
+from planners.search.planning import PlanFinder
 from planners.spec import Constraint, TableSpec, Training
 from sharded_tbe.errors import InvalidValueError
 
@@ -102,7 +101,7 @@ class _Planner:
             constraints = {name: c.model_copy(update=unpinned) for name, c in constraints.items()}
         training = demand.training_on(hardware.ranks)
         problem = Problem(demand.tables, hardware, training, demand.profile, constraints)
-        return fastest_plan(Search(problem))
+        return PlanFinder(problem).plan(hardware)
 
 
 def _fewest(possible: list[int], planner: _Planner) -> int | None:

@@ -70,7 +70,9 @@ class Search:
         """Whether a listed arrangement fits, which is quicker to say than which is best."""
         return any(self._sizer(index).fits(budgets) for index in self._may_fit(budgets))
 
-    def _is_passed_over(self, index: int, rough_ms: float, least_ms: float, without_gain: int) -> bool:
+    def _is_passed_over(
+        self, index: int, rough_ms: float, least_ms: float, without_gain: int
+    ) -> bool:
         bound_ms = self._bounds.step_ms[index]
         if len(self.problem.tables) > _MOST_TABLES_FOR_ALL:
             bound_ms = max(bound_ms, rough_ms / _ROUGH_ERROR)

@@ -106,7 +106,7 @@ def _training(
             "batch_size": batch_size,
             "global_batch_size": job.data.batch_size,
             "prefetch": job.train.prefetch,
-            "deep_prefetch": job.train.deep_prefetch,
+            "deep_prefetch": job.train.deep_prefetch and job.train.prefetch == 1,
             "accumulate": job.train.accumulate,
             "cache_policy": job.embeddings.cache_policy,
             "examples": epoch_rows * job.train.epochs if epoch_rows else None,
