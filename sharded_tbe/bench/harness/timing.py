@@ -1,18 +1,21 @@
 """Clocks for steps and for kernels."""
 
 import gc
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 QUEUED_STEPS = 4
 _CYCLES_PER_MS = 2_000_000
+
+Batch = TypeVar("Batch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +28,22 @@ class Timing:
     alone: bool = False
     one_thread: bool = False
     profile: bool = False
+
+
+class DrawnBatches(Generic[Batch]):
+    """All batches of a comparison, in the order of their use. None is drawn while a clock runs."""
+
+    def __init__(self, stream: Iterator[Batch], warmup_steps: int, timing: Timing) -> None:
+        def take(count: int) -> list[Batch]:
+            return list(itertools.islice(stream, count))
+
+        self.warmup = take(warmup_steps)
+        self.rounds = [take(timing.steps) for _ in range(timing.rounds)]
+        self.profiled = take(timing.steps if timing.profile else 0)
+        self.last = next(stream)  # The sides' results are compared on this one.
+
+    def in_order(self) -> list[Batch]:
+        return list(itertools.chain(self.warmup, *self.rounds, self.profiled, [self.last]))
 
 
 class RoundTime(NamedTuple):

@@ -1,6 +1,5 @@
 """Time a compiled bfloat16 DLRM-DCNv2 step behind the cache, beside the same step in HBM."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from sharded_tbe.bench.harness.batches import Inputs, draw
 from sharded_tbe.bench.harness.dense import DCN_V2, DENSE_INPUTS
-from sharded_tbe.bench.harness.timing import Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
 from sharded_tbe.bench.harness.workloads import Workload
-from sharded_tbe.bench.tables.results import Figures, Result, per_step
+from sharded_tbe.bench.tables.results import Result, per_step
 from sharded_tbe.bench.tables.sides import LEARNING_RATE, Ours
 from sharded_tbe.jobs.training.dense import COMPILER_OPTIONS
 from sharded_tbe.jobs.training.replay import Replayed
@@ -69,11 +68,7 @@ def _refuse(reason: str) -> None:
 def measure_compiled(workload: Workload, timing: Timing) -> Result:
     """Placement changes no bit, so the last outputs must be equal."""
     device, steps = timing.device, timing.steps
-    stream = draw(workload, device)
-    warmup, *rounds, extra, last = (
-        list(itertools.islice(stream, count))
-        for count in (workload.warmup, *[steps] * timing.rounds, steps * timing.profile, 1)
-    )
+    drawn = DrawnBatches(draw(workload, device), workload.warmup, timing)
     ours = WholeStep("ours", workload, device)
     sides = [ours]
     if not timing.alone:
@@ -84,22 +79,17 @@ def measure_compiled(workload: Workload, timing: Timing) -> Result:
 
     for side in sides:
         with side.meter.turn():
-            train(side, warmup)
+            train(side, drawn.warmup)
     ours.module.reset_cache_stats()
-    times = alternate(sides, rounds, train)
+    times = alternate(sides, drawn.rounds, train)
     stats = ours.module.cache_stats()
-    result = Result(workload=workload, ids=len(last[0].indices))
+    result = Result(workload=workload, ids=len(drawn.last.indices))
     for side in sides:
-        figures = result.sides[side.name] = Figures(
-            step_ms=times[side.name],
-            build_seconds=side.build_seconds,
-            peak_hbm_bytes=side.meter.peak,
-            cache_bytes=side.cache_bytes(),
-        )
+        figures = result.sides[side.name] = side.figures(times[side.name])
         if timing.profile:
-            figures.kernels = kernels(partial(train, side, extra), steps, device)
+            figures.kernels = kernels(partial(train, side, drawn.profiled), steps, device)
     result.sides["ours"].cache_per_step = per_step([stats], steps * timing.rounds)
     for peer in sides[1:]:
-        result.check("outputs", train(ours, last), train(peer, last), tolerance=0)
+        result.check("outputs", train(ours, [drawn.last]), train(peer, [drawn.last]), tolerance=0)
     result.compare()
     return result

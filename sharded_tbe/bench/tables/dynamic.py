@@ -1,6 +1,5 @@
 """Time dynamic tables beside static ones that get the same batches as row numbers."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -11,9 +10,9 @@ from torch import Tensor
 
 from sharded_tbe import DynamicTable, TableBatchedEmbedding
 from sharded_tbe.bench.harness.batches import Inputs, draw, output_gradient
-from sharded_tbe.bench.harness.timing import Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
 from sharded_tbe.bench.harness.workloads import Workload
-from sharded_tbe.bench.tables.results import Figures, Result, per_step
+from sharded_tbe.bench.tables.results import Result, per_step
 from sharded_tbe.bench.tables.sides import DTYPES, Ours, Side, rounding_tolerance
 from sharded_tbe.tables import AnyTable
 
@@ -91,13 +90,10 @@ def measure_dynamic(workload: Workload, timing: Timing) -> Result:
         ids = raw_ids(batch.indices).where(is_large, batch.indices)
         return _Batch(batch, batch._replace(indices=ids), ids[is_large])
 
-    stream = map(in_all_forms, draw(workload, device))
-    warmup, *rounds, extra, [last] = (
-        list(itertools.islice(stream, count))
-        for count in (workload.warmup, *[steps] * timing.rounds, steps * timing.profile, 1)
-    )
+    drawn = DrawnBatches(map(in_all_forms, draw(workload, device)), workload.warmup, timing)
+    last = drawn.last
     gradient = output_gradient(workload, example)
-    every_batch = [batch.as_rows for batch in itertools.chain(warmup, *rounds, extra, [last])]
+    every_batch = [batch.as_rows for batch in drawn.in_order()]
     compared = _never_evicted(workload, every_batch)
     distinct = sum(len(ids.unique()) for ids in last.as_rows.split(workload))
     result = Result(workload=workload, ids=len(example.indices), distinct_rows=distinct)
@@ -130,20 +126,16 @@ def measure_dynamic(workload: Workload, timing: Timing) -> Result:
 
     for side in sides:
         with side.meter.turn():
-            work(side, warmup)
+            work(side, drawn.warmup)
     ours.module.reset_cache_stats()
-    times = alternate(sides, rounds, work)
+    times = alternate(sides, drawn.rounds, work)
     stats = ours.module.cache_stats()
     for side in sides:
-        figures = result.sides[side.name] = Figures(
-            step_ms=times[side.name],
-            build_seconds=side.build_seconds,
-            peak_hbm_bytes=side.meter.peak,
-            cache_bytes=side.cache_bytes(),
-            settings={} if side is ours else settings,
-        )
+        figures = result.sides[side.name] = side.figures(times[side.name])
+        if side is not ours:
+            figures.settings = settings
         if timing.profile:
-            figures.kernels = kernels(partial(work, side, extra), steps, device)
+            figures.kernels = kernels(partial(work, side, drawn.profiled), steps, device)
     timed_steps = steps * timing.rounds
     result.sides["ours"].keymap_per_step = per_step(list(stats.dynamic.values()), timed_steps)
     if workload.placement != "hbm":

@@ -1,6 +1,5 @@
 """Time the tables of one workload on both sides, and check that the sides agree."""
 
-import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,10 +8,10 @@ from torch import Tensor
 
 from sharded_tbe.bench.harness.batches import Inputs, draw, output_gradient
 from sharded_tbe.bench.harness.memory import release
-from sharded_tbe.bench.harness.timing import Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.dynamic import measure_dynamic
-from sharded_tbe.bench.tables.results import Figures, Result, per_step
+from sharded_tbe.bench.tables.results import Result, per_step
 from sharded_tbe.bench.tables.sides import TRIAL_ROUNDS, Ours, Side, rounding_tolerance
 
 if TYPE_CHECKING:
@@ -63,11 +62,8 @@ class Bench:
 
 def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
     workload, device, steps = ours.workload, timing.device, timing.steps
-    stream = draw(workload, device)
-    warmup, *rounds, extra, [last] = (
-        list(itertools.islice(stream, count))
-        for count in (workload.warmup, *[steps] * timing.rounds, steps * timing.profile, 1)
-    )
+    drawn = DrawnBatches(draw(workload, device), workload.warmup, timing)
+    warmup, rounds, last = drawn.warmup, drawn.rounds, drawn.last
     gradient = output_gradient(workload, last)
     distinct = [ids.unique().long() for ids in last.split(workload)]
     result = Result(workload=workload, ids=len(last.indices), distinct_rows=sum(map(len, distinct)))
@@ -90,24 +86,20 @@ def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
     ours.module.reset_cache_stats()
     times = alternate(sides, rounds, lambda side, batches: side.train(batches, gradient))
     for side in sides:
-        result.sides[side.name] = Figures(
-            step_ms=times[side.name],
-            build_seconds=side.build_seconds,
-            peak_hbm_bytes=side.meter.peak,
-            cache_bytes=side.cache_bytes(),
-            settings=choices if side is fbgemm else {},
-            modes_ms=modes_ms if side is fbgemm else {},
-        )
+        result.sides[side.name] = side.figures(times[side.name])
+    if fbgemm:
+        result.sides[fbgemm.name].settings = choices
+        result.sides[fbgemm.name].modes_ms = modes_ms
     if workload.placement != "hbm":
         stats = ours.module.cache_stats()
         result.sides["ours"].cache_per_step = per_step([stats], steps * timing.rounds)
     if timing.profile:
         for side in sides:
-            result.sides[side.name].kernels = kernels(partial(train, side, extra), steps, device)
+            profiled = partial(train, side, drawn.profiled)
+            result.sides[side.name].kernels = kernels(profiled, steps, device)
 
     if fbgemm:
-        taken = len(warmup) + steps * len(rounds) + len(extra) + 1
-        tolerance = rounding_tolerance(workload, taken)
+        tolerance = rounding_tolerance(workload, len(drawn.in_order()))
         result.check(
             "outputs", ours.train([last], gradient), fbgemm.train([last], gradient), tolerance
         )

@@ -31,6 +31,7 @@ from torchrec.distributed.types import CacheAlgorithm, CacheParams, ShardingPlan
 from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
 
 from sharded_tbe.bench.harness.batches import draw
+from sharded_tbe.bench.harness.dense import DCN_V2, DENSE_INPUTS
 from sharded_tbe.bench.harness.memory import Meter, release
 from sharded_tbe.bench.harness.timing import (
     QUEUED_STEPS,
@@ -53,7 +54,6 @@ from sharded_tbe.distributed import PrefetchPipeline, embedding_modules, get_sha
 from sharded_tbe.distributed.fused_params import COMPUTE_KERNELS
 from sharded_tbe.sizing import DEEP_PREFETCH, Placement
 
-_DENSE_FEATURES = 13
 _TABLES = "model.sparse_arch.embedding_bag_collection"
 _READ_AHEAD = DEEP_PREFETCH + 3  # no pipeline sees the end of its batches while it is timed
 # Training amplifies rounding, so predictions are compared early, and only the loss at the end.
@@ -137,11 +137,11 @@ def _dlrm(workload: Workload, device: torch.device) -> DLRMTrain:
     with device:
         dlrm = DLRM_DCN(
             collection,
-            dense_in_features=_DENSE_FEATURES,
-            dense_arch_layer_sizes=[512, 256, workload.features[0].dim],
-            over_arch_layer_sizes=[1024, 1024, 512, 256, 1],
-            dcn_num_layers=3,
-            dcn_low_rank_dim=512,
+            dense_in_features=DENSE_INPUTS,
+            dense_arch_layer_sizes=[*DCN_V2.bottom, workload.features[0].dim],
+            over_arch_layer_sizes=[*DCN_V2.top, 1],
+            dcn_num_layers=DCN_V2.cross_layers,
+            dcn_low_rank_dim=DCN_V2.cross_rank,
         )
     return DLRMTrain(dlrm)
 
@@ -187,7 +187,7 @@ def _batches(workload: Workload, device: torch.device) -> Iterator[Batch]:
     sizes = [f.ids_per_bag * workload.batch_size for f in workload.features]
     for batch in draw(workload, device):
         dense = torch.rand(
-            workload.batch_size, _DENSE_FEATURES + 1, generator=generator, device=device
+            workload.batch_size, DENSE_INPUTS + 1, generator=generator, device=device
         )
         sparse = KeyedJaggedTensor(
             keys, batch.indices, lengths=batch.offsets.diff(), length_per_key=sizes

@@ -11,8 +11,9 @@ from torch import Tensor
 from sharded_tbe import Cache, Table, TableBatchedEmbedding
 from sharded_tbe.bench.harness.batches import Inputs
 from sharded_tbe.bench.harness.memory import Meter
-from sharded_tbe.bench.harness.timing import synchronize
+from sharded_tbe.bench.harness.timing import StepTime, synchronize
 from sharded_tbe.bench.harness.workloads import Workload
+from sharded_tbe.bench.tables.results import Figures
 from sharded_tbe.tables import AnyTable
 
 LEARNING_RATE = 0.01
@@ -95,6 +96,15 @@ class Side:
 
     def cache_bytes(self) -> int:
         raise NotImplementedError
+
+    def figures(self, step_ms: StepTime) -> Figures:
+        """What every comparison reports of a side whose steps took this long."""
+        return Figures(
+            step_ms=step_ms,
+            build_seconds=self.build_seconds,
+            peak_hbm_bytes=self.meter.peak,
+            cache_bytes=self.cache_bytes(),
+        )
 
     def restart(self, ids: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """As a peer, start from the given rows of each table."""
