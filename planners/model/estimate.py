@@ -131,7 +131,7 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
             weight_bytes=round(weight_bytes[rank]),
             optimizer_bytes=round(optimizer_bytes[rank]),
             cache_bytes=round(cache_bytes[rank]),
-            batch_bytes=round(batch_bytes[rank]) + problem.own_batch_bytes,
+            batch_bytes=round(batch_bytes[rank]) + problem.fixed_batch_bytes,
             dense_bytes=int(problem.training.dense_bytes),
             host_bytes=round(host_bytes[rank]),
             cache_slots=round(slots[rank]),

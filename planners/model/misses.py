@@ -54,6 +54,11 @@ class CacheModel:
         """A sweep takes half of the batches in flight."""
         return min(self.prefetch // 2 + 1, MOST_SWEEP_BATCHES)
 
+    @property
+    def _fewest_fetched_batches(self) -> int:
+        """If each sweep takes one batch: the batch in training, and the next with any prefetch."""
+        return min(self.prefetch + 1, 2)
+
     def batches_per_sweep(self, popularity: Array, slots: ArrayLike) -> Array:
         """For each cache size, `sizing.batches_per_sweep` with its steps smoothed out."""
         rows = np.minimum(np.atleast_1d(slots) / 2, SWEEP_ROWS)
@@ -83,13 +88,13 @@ class CacheModel:
 
     def no_slot(self, popularity: Array, slots: ArrayLike) -> Array:
         """For each cache size, the distinct rows of a batch that find every slot in use."""
-        batches = min(self.prefetch + 1, 2)  # A cache this small fetches one batch at a time.
+        batches = self._fewest_fetched_batches  # A cache this small fetches one batch at a time.
         needed = distinct_rows(popularity, self.batch_size * batches)
         return np.maximum(needed - np.atleast_1d(slots), 0) / batches
 
     def _chance_in_flight(self, popularity: Array, sizes: Array) -> Array:
         """[cache sizes, rates]: the chance that a fetched batch uses a row. It may be one line."""
-        batches = np.array([min(self.prefetch + 1, 2)])
+        batches = np.array([self._fewest_fetched_batches])
         if self.most_batches_per_sweep > 1:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)
         return -np.expm1(-np.outer(self.batch_size * batches, RATES))

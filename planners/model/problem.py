@@ -51,10 +51,11 @@ class Problem:
             for traffic, constraint in zip(self.traffic, self.constraints, strict=True)
         ]
         self.path_weights = _path_weights(training, hardware)
-        self.own_batch_bytes = _own_batch_bytes(self.traffic, training) if hardware.ranks > 1 else 0
-        self.own_batch_bytes += _shared_sweep_bytes(self.traffic, widths)
+        own_batch_bytes = _own_batch_bytes(self.traffic, training) if hardware.ranks > 1 else 0
+        # This is the part of a rank's memory for batches that does not depend on its shards.
+        self.fixed_batch_bytes = own_batch_bytes + _shared_sweep_bytes(self.traffic, widths)
         # Each rank spends this much HBM wherever the tables go.
-        self.reserved_bytes = self.own_batch_bytes + training.dense_bytes
+        self.reserved_bytes = self.fixed_batch_bytes + training.dense_bytes
 
     def on(self, hardware: Hardware, training: Training | None = None) -> "Problem":
         """The same tables on other hardware, and perhaps trained otherwise."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -86,12 +87,15 @@ class Search:
         solution = self._solve(sizer, budgets) if sizer else None
         return replace(solution, is_last_resort=True) if solution else None
 
+    @cached_property
+    def _scores(self) -> Scores:
+        return Scores(self.catalog, self._shortlist)
+
     def _rough_ms(self, budgets: Hardware) -> Array:
         """Each arrangement's score, which is far quicker to work out than its step."""
-        scores = Scores(self.catalog, self._shortlist)
         room = np.array([budgets.hbm - self.problem.reserved_bytes])
         # A score takes short shards as full, so one may fit although it has no score.
-        return np.nan_to_num(scores.at(room)[:, 0], posinf=0)
+        return np.nan_to_num(self._scores.at(room)[:, 0], posinf=0)
 
     def _may_fit(self, budgets: Hardware) -> Iterator[int]:
         """The arrangements that their lower bounds do not rule out, most promising first."""
