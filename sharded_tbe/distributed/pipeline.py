@@ -95,7 +95,8 @@ class PrefetchPipeline(TrainPipeline):
         if not queue:
             raise StopIteration
         with self._attached():
-            current, arriving = queue[0], queue[-1] if len(queue) > self._depth + 1 else None
+            current = queue[0]
+            arriving = queue[-1] if len(queue) > self._depth + 1 else None
             for entry in itertools.islice(queue, self._depth + 1):
                 self._prefetch(entry)
             if arriving is not None:

@@ -18,7 +18,7 @@ from sharded_tbe.storage.replaying import Capturer, Recurring, SharedPool
 from sharded_tbe.storage.sizes import RecurringSizes
 
 
-class Holder(Protocol):
+class TrayHolder(Protocol):
     """A batch in flight. It needs its buffers until it sets `prepared` to None."""
 
     prepared: Prepared | None
@@ -43,7 +43,7 @@ class _Tray:
         self._padded = self._unpadded = allocate_prepared(buffers, self._linearized)
         self._count = shared.keys.numel()
         self.replay = replay
-        self.holder: Holder | None = None
+        self.holder: TrayHolder | None = None
 
     def prepare(self, ids: Ids, count: int) -> Prepared:
         self._ops.linearize(self._buffers, ids, self._linearized)
@@ -85,7 +85,7 @@ class Preparer:
         self.sizes = RecurringSizes[_Trays](capturer)
         self._make_trays = partial(_Trays, buffers, capturer)
 
-    def prepare(self, source: Ids | Linearized, holder: Holder) -> None:
+    def prepare(self, source: Ids | Linearized, holder: TrayHolder) -> None:
         """Set `holder.prepared`.
 
         Before it lets go of that, the holder must order this stream after all work that reads it.
@@ -93,13 +93,9 @@ class Preparer:
         buffers = self._buffers
         if isinstance(source, Ids):
             count, offsets = source.indices.numel(), offset_dtype(buffers.layout, source)
-            if self.sizes.may_serve(count) and offsets == torch.int32:
-                stream = current_stream_handle(buffers.device.index)
-                trays = self.sizes.get(stream, count, self._make_trays)
-                if trays is not None:
-                    tray = trays.free_tray()
-                    tray.holder, holder.prepared = holder, tray.prepare(source, count)
-                    return
+            if (tray := self._free_tray(count, offsets)) is not None:
+                tray.holder, holder.prepared = holder, tray.prepare(source, count)
+                return
             linearized = allocate_linearized(buffers, count, offsets)
             self._ops.linearize(buffers, source, linearized)
         else:
@@ -107,3 +103,10 @@ class Preparer:
         prepared = allocate_prepared(buffers, linearized)
         sort_and_find_runs(buffers, linearized, prepared)
         holder.prepared = prepared
+
+    def _free_tray(self, count: int, offsets: torch.dtype) -> _Tray | None:
+        if not self.sizes.may_serve(count) or offsets != torch.int32:
+            return None
+        stream = current_stream_handle(self._buffers.device.index)
+        trays = self.sizes.get(stream, count, self._make_trays)
+        return None if trays is None else trays.free_tray()
