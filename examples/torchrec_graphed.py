@@ -7,6 +7,7 @@ is fixed. Without a GPU the same program runs eagerly.
 """
 
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -104,8 +105,8 @@ def main():
         loss = pipeline.progress(batches)
         if dist.get_rank() == 0 and (step == 1 or step % 20 == 0):
             print(f"step {step}: loss {loss:.4f}")
-    dist.barrier()  # A gloo thread that is still busy when Python exits aborts the process.
     dist.destroy_process_group()
+    time.sleep(0.1)  # A gloo thread that is still busy when Python exits aborts the process.
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 examples/torchrec_sequence.py [CHECKPOINT_FOLDER]
 
 import os
 import sys
+import time
 from dataclasses import dataclass
 
 import torch
@@ -106,8 +107,8 @@ def main(folder=None):
             print(f"step {step}: loss {loss:.4f} with {misses:.0%} of rows missed so far")
     if folder:
         checkpoint.save(folder, model, optimizer, extra={"step": STEPS})
-    dist.barrier()  # A gloo thread that is still busy when Python exits aborts the process.
     dist.destroy_process_group()
+    time.sleep(0.1)  # A gloo thread that is still busy when Python exits aborts the process.
 
 
 if __name__ == "__main__":

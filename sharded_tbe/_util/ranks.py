@@ -1,6 +1,8 @@
-"""How the ranks of a process group fail together, so that none is left waiting for another."""
+"""How ranks start a process group, and fail together, so that none is left waiting for another."""
 
+import atexit
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +11,27 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+
+# The pause is taken in parts, so that a process that is suspended during one still has the rest.
+_EXIT_PAUSES, _EXIT_PAUSE_SECONDS = 10, 0.01
+
+
+def start_process_group(backend: str, **options: Any) -> None:
+    """`dist.init_process_group`, for a process that must not be aborted as it exits."""
+    dist.init_process_group(backend, **options)  # noqa: TID251
+    atexit.unregister(_pause_for_gloo)
+    atexit.register(_pause_for_gloo)
+
+
+def _pause_for_gloo() -> None:
+    """Let gloo's threads free the tensors of the last collective, before Python finalizes.
+
+    They do that after the collective has returned, and need the GIL for it. A thread that asks for
+    the GIL during finalization aborts the process. A barrier is one more such collective, and
+    `destroy_process_group` joins no thread while a model still refers to the group.
+    """
+    for _ in range(_EXIT_PAUSES):
+        time.sleep(_EXIT_PAUSE_SECONDS)
 
 
 def is_first(group: dist.ProcessGroup | None) -> bool:

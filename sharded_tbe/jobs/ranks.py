@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.launchers import TORCHRUN, Launch
-from sharded_tbe._util.ranks import from_every_rank
+from sharded_tbe._util.ranks import from_every_rank, start_process_group
 from sharded_tbe.errors import InvalidStateError, InvalidValueError
 from sharded_tbe.jobs.config.job import Job
 
@@ -88,12 +88,12 @@ def _choose_device(job: Job, launch: Launch | None) -> torch.device:
 
 def _init_process_group(job: Job, launch: Launch | None, backend: str) -> None:
     if launch is None or launch.size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        start_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     elif launch.launcher == TORCHRUN and launch.first_host and launch.port is not None:
-        dist.init_process_group(backend)
+        start_process_group(backend)
     else:
         store = _meet(job, launch)
-        dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
+        start_process_group(backend, store=store, rank=launch.rank, world_size=launch.size)
 
 
 def _meet(job: Job, launch: Launch) -> dist.Store:

@@ -19,6 +19,7 @@ from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.distributed.types import CacheParams, ShardingEnv2D, ShardingStrategy
 
 from sharded_tbe import Cache, optim
+from sharded_tbe._util.ranks import start_process_group
 from sharded_tbe.distributed import embedding_modules, get_sharders
 from sharded_tbe.distributed.pipeline import default_prefetch
 from tests.distributed.cases.shardings import match_stock, match_torch
@@ -42,7 +43,7 @@ CACHED = [Spec("a", placement="cached", rows=100)]
 
 @pytest.fixture(scope="module")
 def world(tmp_path_factory):
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    start_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     yield World(0, [torch.device("cpu")], tmp_path_factory.mktemp("world"))
     dist.destroy_process_group()
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from sharded_tbe._util.ranks import start_process_group
 from tests.distributed.cases import CASES
 from tests.distributed.support import World
 
@@ -27,7 +28,7 @@ def start(backend):
         torch.cuda.set_device(rank % gpus)
         if gpus < size:  # NCCL lets ranks share a GPU only if they seem to be on different hosts
             os.environ |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo"}
-    dist.init_process_group(backend)
+    start_process_group(backend)
     return [torch.device("cuda", r % gpus) if gpus else torch.device("cpu") for r in range(size)]
 
 

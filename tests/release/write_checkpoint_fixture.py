@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from sharded_tbe import checkpoint, optim
+from sharded_tbe._util.ranks import start_process_group
 from tests.release.support import SAVED_STEP, write_checksums
 
 IDS = torch.tensor([0, 2**63 - 1, -(2**63), *(number << 40 for number in range(1, 22))])
@@ -48,7 +49,7 @@ def write(out):
     from tests.distributed.cases.dynamic import gathered
     from tests.distributed.support import Run, Spec, World, batches_of
 
-    dist.init_process_group("gloo")
+    start_process_group("gloo")
     world = World(dist.get_rank(), [torch.device("cpu")] * 2, out)
     specs = [
         Spec("user", "row_wise", "cached", rows=40, dim=4),

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from sharded_tbe._util.devices import on_device
 from sharded_tbe._util.launchers import TORCHRUN, Launch, launched_ranks_per_host
+from sharded_tbe._util.ranks import start_process_group
 from sharded_tbe.bench.harness.timing import Timing, clock
 from sharded_tbe.errors import InvalidStateError, InvalidValueError
 
@@ -29,7 +30,7 @@ def measure_links(launch: Launch, timing: Timing) -> dict[str, float]:
             )
         device = torch.device("cuda", launch.local_rank)
     with on_device(device):
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        start_process_group("nccl" if device.type == "cuda" else "gloo")
         peers = peers_by_link(launch.rank, launch.size, launched_ranks_per_host(launch.size))
         speeds = {name: _gb_s(others, device, timing) for name, others in peers.items()}
         dist.destroy_process_group()

@@ -30,6 +30,7 @@ from torchrec.distributed.train_pipeline import (
 from torchrec.distributed.types import CacheAlgorithm, CacheParams, ShardingPlan
 from torchrec.models.dlrm import DLRM_DCN, DLRMTrain
 
+from sharded_tbe._util.ranks import start_process_group
 from sharded_tbe.bench.harness.batches import draw
 from sharded_tbe.bench.harness.dense import DCN_V2, DENSE_INPUTS
 from sharded_tbe.bench.harness.memory import Meter, release
@@ -205,7 +206,7 @@ def measure_model(workload: Workload, timing: Timing) -> Result:
     with ExitStack() as restore:
         if not dist.is_initialized():
             backend = "nccl" if timing.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            start_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             restore.callback(dist.destroy_process_group)
         restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         torch.set_float32_matmul_precision("high")

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from sharded_tbe._util.launchers import Launch, launched_ranks_per_host
+from sharded_tbe._util.ranks import start_process_group
 from sharded_tbe.errors import InvalidStateError
 from sharded_tbe.server.sharding.messages import Lane, Message, decode, encode, encoded_size
 
@@ -117,7 +118,7 @@ def connect(launch: Launch) -> Iterator[Network]:
         store, _, _ = next(dist.rendezvous("env://", timeout=MEETING_TIMEOUT))
         store = dist.PrefixStore("sharded-tbe", store)
         attempt = _open_attempt(store, launch.size) if launch.rank == 0 else _join(store, launch)
-        dist.init_process_group(
+        start_process_group(
             "gloo",
             store=dist.PrefixStore(attempt, store),
             rank=launch.rank,

@@ -11,11 +11,12 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from planners import Constraint, DoesNotFitError, Hardware
 from planners.torchrec import ShardingPlanner
+from sharded_tbe._util.ranks import start_process_group
 from sharded_tbe.distributed import embedding_modules, get_sharders
 from sharded_tbe.distributed.pipeline import default_prefetch
 from tests.planners.torchrec.test_planner import bags
 
-dist.init_process_group("gloo")
+start_process_group("gloo")
 hardware = Hardware(hbm="1GiB", host="1GiB", ranks=2, device="cpu")
 shardings = {"a": "row_wise", "b": "column_wise", "c": "table_wise", "d": "data_parallel"}
 places = {"a": {"cache_fraction": 0.25}, "b": {"placement": "uvm", "ranks": (1, 0)}}
