@@ -15,7 +15,7 @@ from pydantic import (
 
 from sharded_tbe._util.documents import Section, Size
 from sharded_tbe.errors import InvalidValueError
-from sharded_tbe.sizing import MAX_ADMIT_AFTER, Placement, Policy
+from sharded_tbe.sizing import DEEP_PREFETCH, MAX_ADMIT_AFTER, Placement, Policy
 
 T = TypeVar("T")
 
@@ -120,8 +120,8 @@ class Training(Spec):
     prefetch: int = Field(default=1, ge=0, le=16)
     """Batches prepared ahead of the step."""
     deep_prefetch: bool = False
-    """On a GPU, whether a plan may raise a `prefetch` of 1 so that batches share their sweeps of
-    host memory. It does if that is faster, and then says so in its own `training`."""
+    """Whether a plan chooses `prefetch`: 1, or on a GPU a deep queue whose batches share their
+    sweeps of host memory, if that is faster. The plan's own `training` holds the choice."""
     accumulate: int = Field(default=1, ge=1)
     """Batches whose gradients make one update."""
     cache_policy: Policy = "lfu"
@@ -131,6 +131,14 @@ class Training(Spec):
     """HBM on each rank for the dense model, its optimizer and its activations."""
     dense: DenseModel | None = None
     """Unset: a plan's examples a second are those of the tables alone."""
+
+    @model_validator(mode="after")
+    def _prefetch_is_stated_or_chosen(self) -> Self:
+        if self.deep_prefetch and self.prefetch not in (1, DEEP_PREFETCH):
+            raise ValueError(
+                f"`deep_prefetch` lets the plan choose, but `prefetch` is set to {self.prefetch}"
+            )
+        return self
 
 
 class Constraint(Spec):

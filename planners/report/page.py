@@ -66,7 +66,7 @@ def write_page(plan: Plan, path: str | Path, demand: Demand, sections: list[Repo
     # Matplotlib is slow to import, and nothing else in the planner needs it.
     from planners.report.charts import draw_charts
 
-    training = demand.training_on(plan.hardware.ranks)  # The plan's own has its chosen prefetch.
+    training = demand.training_on(plan.hardware.ranks)
     problem = Problem(demand.tables, plan.hardware, training, demand.profile, demand.constraints)
     charts = "".join(
         f"<section><h2>{chart.title}</h2><p>{chart.caption}</p>{chart.svg}</section>"

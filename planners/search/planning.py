@@ -40,16 +40,15 @@ class PlanFinder:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.search = Search(problem)
+        # An earlier plan's `training` holds the depth that was chosen for its own budgets.
+        self.search = Search(_at_depth(problem, 1) if problem.training.deep_prefetch else problem)
 
     def plan(self, budgets: Hardware) -> Plan | None:
         problem = self.search.problem
         solution = self.search.best(budgets)
         if solution is None:
             return None
-        training = problem.training
-        may_deepen = training.deep_prefetch and training.prefetch == 1 and budgets.device == "cuda"
-        if may_deepen and solution.host_tables:
+        if problem.training.deep_prefetch and budgets.device == "cuda" and solution.host_tables:
             deep = self._deep_search.best(budgets)
             if deep is not None and deep.step_ms < _AS_FAST * solution.step_ms:
                 return _plan_of(self._deep_search.problem, deep, budgets)
@@ -57,9 +56,13 @@ class PlanFinder:
 
     @cached_property
     def _deep_search(self) -> Search:
-        problem = self.search.problem
-        training = problem.training.model_copy(update={"prefetch": DEEP_PREFETCH})
-        return Search(problem.on(problem.hardware, training))
+        return Search(_at_depth(self.search.problem, DEEP_PREFETCH))
+
+
+def _at_depth(problem: Problem, prefetch: int) -> Problem:
+    if problem.training.prefetch == prefetch:
+        return problem
+    return problem.on(problem.hardware, problem.training.model_copy(update={"prefetch": prefetch}))
 
 
 def _plan_of(problem: Problem, solution: Solution, budgets: Hardware) -> Plan:

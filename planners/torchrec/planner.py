@@ -34,13 +34,21 @@ _TOPOLOGY_SHARE = 0.85
 _COMPLAINT = "ShardingPlanner"
 
 
+class _Unstated(int):
+    """A default that can be told from the same number in a call."""
+
+
+_UNSTATED_PREFETCH = _Unstated(1)
+
+
 class ShardingPlanner:
     """Gives a `ShardingPlan` for our sharders or the stock ones; `last_plan` explains it.
 
     `topology` is a `Hardware` or TorchRec's `Topology`, of whose HBM 85% is the budget; by
     default it is detected. `constraints` holds `Constraint`s or TorchRec's
     `ParameterConstraints`. `skew` states Zipf exponents in place of a `profile`. `dense_bytes` is
-    by default six times the size of the model's other parameters.
+    by default six times the size of the model's other parameters. Unless `prefetch` is stated, the
+    plan raises it where a deep queue is faster.
     """
 
     def __init__(
@@ -51,8 +59,7 @@ class ShardingPlanner:
         constraints: Mapping[str, Any] | None = None,
         profile: Profile | None = None,
         skew: Mapping[str, float] | None = None,
-        prefetch: int = 1,
-        deep_prefetch: bool = True,
+        prefetch: int = _UNSTATED_PREFETCH,
         accumulate: int = 1,
         dense_bytes: int | None = None,
     ) -> None:
@@ -64,7 +71,7 @@ class ShardingPlanner:
         training = {
             "batch_size": batch_size,
             "prefetch": prefetch,
-            "deep_prefetch": deep_prefetch,
+            "deep_prefetch": prefetch is _UNSTATED_PREFETCH,
             "accumulate": accumulate,
         }
         self._training = validated(Training, training, _COMPLAINT)

@@ -54,7 +54,8 @@ class TrainConfig(Section):
     """Batches that are prepared ahead of the one in training; 0 turns prefetch off."""
     deep_prefetch: bool = True
     """With tables in host memory on a GPU, let the plan raise a `prefetch` of 1 to 11 if that is
-    faster. Queued batches fetch their rows together, and take HBM."""
+    faster. Queued batches fetch their rows together, and take HBM. If you state `prefetch`, the
+    default is false."""
     log_every: PositiveInt = 100
     """Steps between reports of loss, throughput and cache statistics."""
     eval_every: PositiveInt | None = None
@@ -65,6 +66,13 @@ class TrainConfig(Section):
     tensorboard: bool = True
     """Write TensorBoard events beside `metrics.jsonl`."""
     best: BestConfig | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stated_prefetch_is_kept(cls, given: object) -> object:
+        if isinstance(given, dict) and "prefetch" in given:
+            return {"deep_prefetch": False} | given
+        return given
 
 
 class CheckpointConfig(Section):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from sharded_tbe.jobs.loading import load_job
+from sharded_tbe.jobs.loading import job_as_yaml, load_job
 from sharded_tbe.jobs.models import build_model
 from sharded_tbe.jobs.plan import plan_job
 from sharded_tbe.jobs.planning.dense import measure_dense
@@ -109,3 +109,26 @@ def test_each_learning_rate_is_another_module_to_queue(tmp_path):
 
     one = issue_ms("{a: {rows: 10}, b: {rows: 10}}")
     assert issue_ms("{a: {rows: 10}, b: {rows: 10, lr: 0.123}}") == 2 * one
+
+
+@pytest.mark.parametrize(
+    ("stated", "depth"),
+    [
+        ([], 11),
+        (["train.prefetch=1"], 1),
+        (["train.prefetch=3"], 3),
+        (["train.deep_prefetch=false"], 1),
+    ],
+)
+def test_a_stated_prefetch_is_kept_also_in_the_resolved_config(tmp_path, stated, depth):
+    job = job_of(
+        tmp_path,
+        "{a: {rows: 50000000, dim: 128}}",
+        *("data.batch_size=8192", "planner.hbm=4GiB", "planner.host=64GiB"),
+        "planner.tables.a={ids_per_bag: 100, skew: 1.05}",
+        *stated,
+    )
+    resolved = tmp_path / "resolved.yaml"
+    resolved.write_text(job_as_yaml(job))
+    for each in job, load_job(resolved):
+        assert plan_job(each, 1, torch.device("cuda")).training.prefetch == depth

@@ -25,11 +25,22 @@ def test_a_deep_prefetch_is_chosen_only_for_tables_in_host_memory():
     assert plan(40_000, deep_prefetch=True).training.prefetch == 1
 
 
-@pytest.mark.parametrize("settings", [{"prefetch": 0}, {"prefetch": 3}, {"device": "cpu"}])
-def test_another_depth_and_a_cpu_are_left_alone(settings):
-    assert plan(4000, deep_prefetch=True, **settings).training.prefetch == settings.get(
-        "prefetch", 1
-    )
+def test_a_cpu_keeps_one_batch_ahead():
+    assert plan(4000, "cpu", deep_prefetch=True).training.prefetch == 1
+
+
+@pytest.mark.parametrize("depth", [0, 3])
+def test_a_depth_cannot_be_both_stated_and_chosen(depth):
+    with pytest.raises(ValueError, match=f"`prefetch` is set to {depth}"):
+        Training(batch_size=8192, prefetch=depth, deep_prefetch=True)
+
+
+@pytest.mark.parametrize("hbm_mib", [900, 40_000])
+def test_the_training_of_a_plan_chooses_again_under_other_budgets(hbm_mib):
+    earlier = plan(4000, deep_prefetch=True)
+    assert earlier.training.prefetch == DEEP_PREFETCH
+    hardware = Hardware(hbm=hbm_mib * 2**20, host="100GiB")
+    assert make_plan(TABLES, hardware, earlier.training) == plan(hbm_mib, deep_prefetch=True)
 
 
 def test_tables_that_fit_only_with_one_batch_ahead_get_that():

@@ -13,6 +13,7 @@ from torchrec.distributed.types import BoundsCheckMode, CacheParams
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
 from planners import Constraint, Hardware
+from planners.report.inputs import inputs_of
 from planners.torchrec import ShardingPlanner, profile_features
 from sharded_tbe import optim
 from sharded_tbe.distributed import get_sharders
@@ -52,6 +53,19 @@ def test_shards_are_cut_as_torchrec_cuts_them(rows, pin, generator):
         model["bags"], {"a": generator}, sharder, 2, 4, "cuda"
     )
     assert plan.plan["bags"]["a"] == expected["a"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "depth"), [({}, 11), ({"prefetch": 1}, 1), ({"prefetch": 11}, 11)]
+)
+def test_the_plan_chooses_only_a_prefetch_that_is_not_stated(stated, depth):
+    constraints = {"a": ParameterConstraints(pooling_factors=[100.0])}
+    hardware = Hardware(hbm="4GiB", host="64GiB")
+    planner = ShardingPlanner(hardware, 8192, constraints=constraints, skew={"a": 1.05}, **stated)
+    planner.plan(bags({"a": 5 * 10**7}, 128))
+    assert planner.last_plan.training.prefetch == depth
+    batch = inputs_of(planner.last_plan, None)[0]
+    assert ("the plan chose the prefetch" in batch.source) == (not stated)
 
 
 def test_torchrecs_topology_and_constraints_are_honoured():
