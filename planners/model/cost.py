@@ -6,25 +6,15 @@ from typing import Literal, NamedTuple, cast
 
 import numpy as np
 
-from planners.hardware import Costs, Hardware
+from planners.hardware import Hardware
 from planners.model import memory
 from planners.model.layouts import ShardLayout
 from planners.model.memory import LENGTH_BYTES, OUTPUT_BYTES, ModuleWidths
 from planners.model.popularity import Array, distinct_rows
-from planners.model.traffic import Traffic
+from planners.model.traffic import MissCurve, Traffic
+from planners.model.transfer import NS_PER_MS, HostShards
 from planners.spec import ON_WHOLE_HOSTS, Sharding, TableSpec
 from sharded_tbe.sizing import STATE_BYTES
-
-# Bytes divided by GB/s are nanoseconds.
-NS_PER_MS = 1e6
-# LFU prefers victims in the pages of host memory that its misses touch anyway. It finds none there
-# with the first number of resident rows per page, and all that it needs with the second.
-_RESIDENT_ROWS_PER_PAGE = (2, 7)
-
-
-def untranslated_share(rank_host_bytes: Array | float, costs: Costs) -> Array:
-    """The share of a rank's host tables whose addresses the device does not keep translated."""
-    return 1 - 1 / np.maximum(rank_host_bytes / (1e9 * costs.host_reach_gb), 1)
 
 
 class ModuleKey(NamedTuple):
@@ -243,43 +233,15 @@ class Shards:
             ns = (inputs + vectors) * (near + far) / ranks
         return ns / NS_PER_MS
 
-    def transfer_ms(
-        self,
-        misses: Array,
-        no_slot: Array,
-        cached_share: Array,
-        batches_per_sweep: Array,
-        rank_host_bytes: Array | float,
-    ) -> Array:
-        """The time to move each shard's missed rows and their victims.
-
-        One sweep in order of address reads the misses and writes the victims, and translates each
-        page that it touches once, while other rows' bytes are on their way. `cached_share` is the
-        share of its rows that the cache holds, and `rank_host_bytes` all of the rank's host tables.
-        """
-        table, costs = self.table, self.hardware.costs
-        # The weights and each per-weight state are separate buffers in host memory.
+    @property
+    def host_shards(self) -> HostShards:
+        table = self.table
         buffers = 1 if table.frozen else 1 + table.element_states
-        pages = np.maximum(self.host_bytes / (1e3 * costs.host_page_kb), 1)
-        untranslated = untranslated_share(rank_host_bytes, costs)
+        return HostShards(self.rows, self.row_bytes, buffers, is_trained=not table.frozen)
 
-        def sweep_ms(rows_moved: Array, addresses: Array) -> Array:
-            pages_touched = pages * -np.expm1(-addresses * buffers / pages)
-            translating = pages_touched * untranslated * costs.host_page_ns
-            copying = rows_moved * self.row_bytes / costs.host_gb_s
-            # The two overlap, so the sweep takes a smoothed maximum of them.
-            return np.cbrt(copying**3 + translating**3) / NS_PER_MS
-
-        victims_in_other_pages: Array | float
-        if table.frozen:
-            victims_in_other_pages = 0
-        elif self.traffic.cache.policy == "lfu":
-            resident_per_page = cached_share * self.rows * buffers / pages
-            victims_in_other_pages = np.interp(resident_per_page, _RESIDENT_ROWS_PER_PAGE, (1, 0))
-        else:
-            victims_in_other_pages = 1
-        swept = batches_per_sweep * misses
-        through_cache = sweep_ms(self._passes * swept, (1 + victims_in_other_pages) * swept)
-        through_cache /= batches_per_sweep
-        # A row with no slot is also used where it lies, in both passes.
-        return through_cache + 2 * sweep_ms(no_slot, no_slot)
+    def transfer_ms(
+        self, missed: MissCurve, cached_share: Array, rank_host_bytes: Array | float
+    ) -> Array:
+        """The time to move each shard's missed rows and their victims."""
+        policy, costs = self.traffic.cache.policy, self.hardware.costs
+        return self.host_shards.transfer_ms(missed, cached_share, rank_host_bytes, policy, costs)

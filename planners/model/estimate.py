@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planners.model.cost import NS_PER_MS, ModuleKey, Overhead, Shards
+from planners.model.cost import ModuleKey, Overhead, Shards
 from planners.model.memory import cache_slots, staging_slots
 from planners.model.popularity import RATES, Array
 from planners.model.problem import Problem
+from planners.model.traffic import MissCurve
+from planners.model.transfer import NS_PER_MS
 from planners.plan import RankEstimate
 from sharded_tbe.sizing import Placement
 
@@ -113,11 +115,10 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
             shards, traffic, holders = choice.shards, choice.shards.traffic, list(choice.ranks)
             unsharded_misses = traffic.cache.misses(traffic.popularity, caches.residency[holders])
             shard_misses = shards.row_share * unsharded_misses
+            no_slot = shard_misses * caches.no_slot_share[holders]
             shard_transfer_ms = shards.transfer_ms(
-                shard_misses,
-                no_slot=shard_misses * caches.no_slot_share[holders],
+                MissCurve(shard_misses, no_slot, caches.batches_per_sweep[holders]),
                 cached_share=caches.residency[holders] @ traffic.popularity / shards.table.rows,
-                batches_per_sweep=caches.batches_per_sweep[holders],
                 rank_host_bytes=host_bytes[holders],
             )
             np.add.at(misses, holders, shard_misses)

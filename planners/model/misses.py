@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -13,6 +14,7 @@ from planners.model.popularity import (
     POINTS_PER_DOUBLING,
     RATES,
     Array,
+    Indices,
     chance_of_use,
     distinct_rows,
     rows_above,
@@ -33,6 +35,32 @@ _LONGEST_WINDOW_INDEX = 56 * POINTS_PER_DOUBLING
 # of uses, and LRU those that were used within a number of examples.
 _LFU_USES = np.unique(np.round(2.0 ** np.arange(0, 6.1, 0.5)))[::-1]
 _LRU_AGES = 2.0 ** np.arange(0, 48, 0.5)
+
+
+class _ChancesKept(NamedTuple):
+    """For several cache sizes, the chance that the policy keeps a row at each threshold."""
+
+    by_window: Array  # [windows, thresholds, rates]
+    windows: Indices  # That of each cache size.
+
+    def slots_filled(self, rows: Array) -> Array:
+        """[cache sizes, thresholds]: how many are kept of `rows`, which is [cache sizes, rates]."""
+        # Gathering the windows first would copy far more than these products read.
+        pairs = zip(self.windows.tolist(), rows, strict=True)
+        return np.array([self.by_window[window].dot(own_rows) for window, own_rows in pairs])
+
+    def filling(self, slots_filled: Array, sizes: Array) -> Array:
+        """[cache sizes, rates]: the chances at the threshold that fills each cache exactly.
+
+        `slots_filled` is [cache sizes, thresholds], and grows from one threshold to the next.
+        """
+        size = np.arange(len(sizes))
+        looser = np.clip((slots_filled < sizes[:, None]).sum(1), 1, slots_filled.shape[1] - 1)
+        stricter = looser - 1
+        low, high = slots_filled[size, stricter], slots_filled[size, looser]
+        weight = np.clip((sizes - low) / np.maximum(high - low, 1e-12), 0, 1)[:, None]
+        at_least, at_most = (self.by_window[self.windows, each] for each in (stricter, looser))
+        return at_least + weight * (at_most - at_least)
 
 
 @dataclass(frozen=True)
@@ -74,9 +102,9 @@ class CacheModel:
         in_flight = self._chance_in_flight(popularity, sizes)
         rows_in_flight = popularity * in_flight
         kept = self._chance_kept(sizes, ids_per_example)
-        other_rows = (popularity - rows_in_flight)[:, :, None]
-        slots_filled = rows_in_flight.sum(1, keepdims=True) + (kept @ other_rows)[:, :, 0]
-        resident = in_flight + (1 - in_flight) * _interpolate(kept, slots_filled, sizes)
+        other_rows = np.broadcast_to(popularity - rows_in_flight, (len(sizes), len(RATES)))
+        slots_filled = rows_in_flight.sum(1, keepdims=True) + kept.slots_filled(other_rows)
+        resident = in_flight + (1 - in_flight) * kept.filling(slots_filled, sizes)
 
         # A cache that is smaller than the batches in flight holds only their most used rows.
         slots_left = sizes[:, None] - rows_above(rows_in_flight)
@@ -99,42 +127,27 @@ class CacheModel:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)
         return -np.expm1(-np.outer(self.batch_size * batches, RATES))
 
-    def _chance_kept(self, sizes: Array, ids_per_example: float) -> Array:
-        """[cache sizes, thresholds, rates]: the chance that the policy keeps a row."""
-        if self.policy == "lfu":
-            kept = self._chance_kept_by_lfu(sizes, ids_per_example)
-        else:
-            kept = np.broadcast_to(_lru_chances(), (len(sizes), *_lru_chances().shape))
-        if self.examples_seen < math.inf:
-            # A row that has never been used cannot be in the cache.
-            kept = np.minimum(kept, chance_of_use(self.examples_seen))
-        return kept
-
-    def _chance_kept_by_lfu(self, sizes: Array, ids_per_example: float) -> Array:
+    def _chance_kept(self, sizes: Array, ids_per_example: float) -> _ChancesKept:
+        chances = _chances_by_window(self.policy, self.batch_size, self.examples_seen)
+        if self.policy != "lfu":
+            return _ChancesKept(chances, np.zeros(len(sizes), int))
         halving_period = np.maximum(
             IDS_PER_HALVING * sizes / max(ids_per_example, 1e-9),
             BATCHES_PER_HALVING * self.batch_size,
         )
         window = np.minimum(_PERIODS_PER_WINDOW * halving_period, self.examples_seen)
         window_index = np.round(np.log2(window) * POINTS_PER_DOUBLING).astype(int)
-        window_index = np.minimum(window_index, _LONGEST_WINDOW_INDEX)
-        return _lfu_chances(self.batch_size)[window_index]
-
-
-def _interpolate(kept: Array, slots_filled: Array, sizes: Array) -> Array:
-    """[cache sizes, rates]: `kept` at the threshold that fills each cache exactly.
-
-    `slots_filled` is [cache sizes, thresholds], and grows from one threshold to the next.
-    """
-    size = np.arange(len(sizes))
-    looser = np.clip((slots_filled < sizes[:, None]).sum(1), 1, slots_filled.shape[1] - 1)
-    stricter = looser - 1
-    low, high = slots_filled[size, stricter], slots_filled[size, looser]
-    weight = np.clip((sizes - low) / np.maximum(high - low, 1e-12), 0, 1)[:, None]
-    return (1 - weight) * kept[size, stricter] + weight * kept[size, looser]
+        return _ChancesKept(chances, np.minimum(window_index, _LONGEST_WINDOW_INDEX))
 
 
 @lru_cache(maxsize=4)
+def _chances_by_window(policy: Policy, batch_size: int, examples_seen: float) -> Array:
+    """[windows, thresholds, rates]: the chance that the policy keeps a row. LRU has one window."""
+    chances = _lfu_chances(batch_size) if policy == "lfu" else _lru_chances()[None]
+    # A row that has never been used cannot be in the cache.
+    return np.minimum(chances, chance_of_use(examples_seen), order="C")
+
+
 def _lfu_chances(batch_size: int) -> Array:
     """[windows, thresholds, rates]: the chance that a row's uses in a window reach a threshold."""
     # The chance depends only on the mean number of uses, which is the rate times the window. Both
@@ -146,10 +159,9 @@ def _lfu_chances(batch_size: int) -> Array:
     # The cache counts a row once per batch, however often the batch uses it.
     counted_rates = chance_of_use(batch_size) / batch_size
     rate_index = np.round(POINTS_PER_DOUBLING * np.log2(counted_rates / RATES[0])).astype(int)
-    return np.ascontiguousarray(by_window[:, :, rate_index.clip(0)])
+    return by_window[:, :, rate_index.clip(0)]
 
 
-@cache
 def _lru_chances() -> Array:
     """[thresholds, rates]: the chance that a row was used within a threshold's examples."""
     return _with_extremes(-np.expm1(-np.outer(_LRU_AGES, RATES)))

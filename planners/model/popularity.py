@@ -5,6 +5,7 @@ table's popularity is a vector that holds its number of rows at each rate. So ta
 cache add up, and a row shard is a fraction of its table.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -63,9 +64,12 @@ def zipf_groups(rows: float, skew: float, shift: float = 0) -> RowGroups:
     return RowGroups(shares=weights[filled] / (weights @ sizes), sizes=sizes[filled])
 
 
+@lru_cache
 def chance_of_use(examples: float) -> Array:
     """For each rate, the chance that `examples` independent examples use a row at least once."""
-    return -np.expm1(-RATES * examples)
+    chances = -np.expm1(-RATES * examples)
+    chances.flags.writeable = False
+    return chances
 
 
 def distinct_rows(popularity: Array, examples: float) -> float:

@@ -25,6 +25,10 @@ class MissCurve(NamedTuple):
     no_slot: Array  # Those of the misses that find every slot in use, and stay in host memory.
     batches_per_sweep: Array
 
+    def of_shards(self, row_share: Array) -> "MissCurve":
+        """The part that falls on shards with these shares of the table's rows."""
+        return MissCurve(self.misses * row_share, self.no_slot * row_share, self.batches_per_sweep)
+
 
 class Traffic:
     """A table's ids in one step of all ranks. What its spec states overrides the profile."""

@@ -1,17 +1,19 @@
 """All options of all tables as arrays, so that many arrangements can be worked on at once."""
 
 from collections.abc import Hashable, Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from planners.model.cost import NS_PER_MS, Shards, untranslated_share
+from planners.model.cost import Shards
 from planners.model.popularity import Array, Indices
 from planners.model.problem import Problem
-from planners.model.traffic import CACHE_FRACTIONS
-from planners.search.options import Candidate, options_of, transfer_ms
+from planners.model.traffic import CACHE_FRACTIONS, MissCurve
+from planners.model.transfer import NS_PER_MS, HostShards, untranslated_share
+from planners.search.options import Candidate, options_of
 
 # Prices of device memory, in milliseconds per byte. At the first it is free, and at the last no
 # saving of time is worth a byte.
@@ -149,12 +151,17 @@ class OptionCatalog:
         pairs = zip(problem.tables, problem.constraints, strict=True)
         uvm_rows = sum(table.rows for table, pins in pairs if pins.placements == ("uvm",)) / ranks
         # These are [host options, cache sizes]. An option with one size repeats it.
-        slots, near_ms, far_ms = np.zeros((3, len(on_host), len(CACHE_FRACTIONS)))
+        fractions = np.zeros((len(on_host), len(CACHE_FRACTIONS)))
         for row, option in enumerate(on_host):
-            fractions = self.options[option].cache_fractions(uvm_rows)
-            slots[row] = fractions * self.rows[option]
-            times = transfer_ms(largest[option], fractions, _HOST_BYTES_TRIED)
-            near_ms[row], far_ms[row] = times[..., 0]
+            fractions[row] = self.options[option].cache_fractions(uvm_rows)
+        slots = fractions * self.rows[on_host, None]
+        near_ms, far_ms = HostShards.stacked([largest[i].host_shards for i in on_host]).transfer_ms(
+            self._missed(on_host, fractions),
+            fractions,
+            _HOST_BYTES_TRIED,
+            problem.training.cache_policy,
+            problem.hardware.costs,
+        )
 
         # It is not yet known how much will be in host memory, so sizes are chosen for the most.
         ms = self.transfer_ms(near_ms, far_ms, problem.most_host_bytes() / ranks)
@@ -171,6 +178,15 @@ class OptionCatalog:
         self.near_transfer_ms, self.far_transfer_ms = by_price(near_ms), by_price(far_ms)
         self.likely_transfer_ms = by_price(ms)
         self.least_hbm_bytes = self.hbm_bytes + self.slots[:, -1] * self.slot_bytes
+
+    def _missed(self, options: Indices, fractions: Array) -> MissCurve:
+        """What the largest shards of `options` miss, with caches of these shares of their rows."""
+        curves = np.zeros((len(MissCurve._fields), *fractions.shape))
+        tables, firsts = np.unique(self.table[options], return_index=True)
+        for table, (first, end) in zip(tables, pairwise([*firsts, len(options)]), strict=True):
+            traffic = self.problem.traffic[table]
+            curves[:, first:end] = traffic.interpolated_miss_curve(fractions[first:end])
+        return MissCurve(*curves).of_shards(1 / self.full_shards[options, None])
 
     def _list_ranks(self) -> None:
         """List the ranks in two orders, of which an option takes a run, and then the pinned ones.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from planners.model.cost import NS_PER_MS
 from planners.model.popularity import Array, Indices
+from planners.model.transfer import NS_PER_MS
 from planners.search.catalog import PRICES, Arrangements, OptionCatalog
 
 # Past this exponent a penalty grows in a straight line, so that it stays finite.

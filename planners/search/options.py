@@ -65,15 +65,3 @@ def _options(alternatives: Sequence[Shards], constraint: Constraint) -> list[Opt
         else Option(shards, "hbm")
         for shards in alternatives
     ]
-
-
-def transfer_ms(shards: Shards, fractions: Array, rank_host_bytes: Array | float) -> Array:
-    """[cache sizes, shards]: the time to move the rows that caches of these sizes miss."""
-    curve = shards.traffic.interpolated_miss_curve(fractions)
-    return shards.transfer_ms(
-        misses=curve.misses[:, None] * shards.row_share,
-        no_slot=curve.no_slot[:, None] * shards.row_share,
-        cached_share=fractions[:, None],
-        batches_per_sweep=curve.batches_per_sweep[:, None],
-        rank_host_bytes=rank_host_bytes,
-    )

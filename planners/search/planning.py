@@ -12,6 +12,7 @@ from planners.search.search import Search
 from planners.search.shortfall import explain_shortfall
 from planners.search.solution import Solution
 from planners.spec import Constraint, TableSpec, Training
+from sharded_tbe._util.collector import collector_paused
 from sharded_tbe.sizing import DEEP_PREFETCH
 
 _AS_FAST = 0.9999  # A deep prefetch that no cache can use differs only by rounding.
@@ -26,8 +27,10 @@ def make_plan(
     constraints: Mapping[str, Constraint] | None = None,
 ) -> Plan:
     """The plan with the fastest slowest rank that keeps the budgets, or raise `DoesNotFitError`."""
-    finder = PlanFinder(Problem(tables, hardware, training, profile, constraints))
-    plan = finder.plan(hardware)
+    # The search makes many small objects that all live to its end, so collecting only costs time.
+    with collector_paused():
+        finder = PlanFinder(Problem(tables, hardware, training, profile, constraints))
+        plan = finder.plan(hardware)
     if plan is None:
         raise explain_shortfall(finder.search)
     return plan
@@ -49,8 +52,8 @@ class PlanFinder:
         if solution is None:
             return None
         if problem.training.deep_prefetch and budgets.device == "cuda" and solution.host_tables:
-            deep = self._deep_search.best(budgets)
-            if deep is not None and deep.step_ms < _AS_FAST * solution.step_ms:
+            deep = self._deep_search.faster_than(_AS_FAST * solution.step_ms, budgets)
+            if deep is not None and deep.step_ms < solution.step_ms:
                 return _plan_of(self._deep_search.problem, deep, budgets)
         return _plan_of(problem, solution, budgets)
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planners.model.cost import NS_PER_MS
 from planners.model.popularity import Array, Indices
+from planners.model.transfer import NS_PER_MS
 from planners.search.catalog import PRICES, OptionCatalog
 from planners.spec import Sharding
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import csr_array
 
-from planners.model.cost import NS_PER_MS
 from planners.model.popularity import Array
+from planners.model.transfer import NS_PER_MS
 from planners.search.catalog import PRICES, Arrangements, OptionCatalog
 
 # A score is the slowest rank's time, plus this share of the mean rank's. So of two arrangements

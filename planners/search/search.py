@@ -41,7 +41,11 @@ class Search:
 
     def best(self, budgets: Hardware) -> Solution | None:
         """The fastest plan, or a simpler one of the same speed. None if none fits."""
-        solutions, least_ms, without_gain = [], np.inf, 0
+        return self.faster_than(np.inf, budgets) or self._last_resort(budgets)
+
+    def faster_than(self, step_ms: float, budgets: Hardware) -> Solution | None:
+        """The best of the listed arrangements, if one fits and has a shorter step than this."""
+        solutions, least_ms, without_gain = [], step_ms, 0
         rough_ms = self._rough_ms(budgets)
         for index in sorted(self._may_fit(budgets), key=lambda index: rough_ms[index]):
             if self._is_passed_over(index, rough_ms[index], least_ms, without_gain):
@@ -51,8 +55,11 @@ class Search:
                 has_gained = solution.step_ms < (1 - _SAME_SPEED) * least_ms
                 without_gain = 0 if has_gained else without_gain + 1
                 least_ms = min(least_ms, solution.step_ms)
-        if not solutions:
-            return self._last_resort(budgets)
+        return self._simplest(solutions, budgets) if least_ms < step_ms else None
+
+    def _simplest(self, solutions: list[Solution], budgets: Hardware) -> Solution:
+        """Of the solutions that are as fast as any, the one with the fewest caches."""
+        least_ms = min(solution.step_ms for solution in solutions)
 
         def is_as_fast(solution: Solution) -> bool:
             return abs(solution.step_ms - least_ms) <= _SAME_SPEED * least_ms

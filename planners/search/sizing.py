@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.model.cost import NS_PER_MS, ModuleKey
+from planners.model.cost import ModuleKey
 from planners.model.estimate import Choice, ShardSums, issue_ms_by_rank
 from planners.model.memory import cache_slots, staging_slots
 from planners.model.popularity import Array
 from planners.model.problem import Problem
-from planners.search.options import Candidate, transfer_ms
+from planners.model.transfer import NS_PER_MS
+from planners.search.options import Candidate
 from planners.search.scoring import MEAN_TIME_WEIGHT
 from planners.search.solver import LinearProgram
 
@@ -106,9 +107,9 @@ class CacheSizer:
         times = {}
         for table, cache in self._caches.items():
             scan_ms = cache.slots * self._problem.hardware.costs.slot_ns / NS_PER_MS
-            moving_ms = transfer_ms(
-                self._shards[table], cache.fractions, self._host_bytes[cache.ranks]
-            )
+            shards, fractions = self._shards[table], cache.fractions[:, None]
+            missed = shards.traffic.interpolated_miss_curve(fractions).of_shards(shards.row_share)
+            moving_ms = shards.transfer_ms(missed, fractions, self._host_bytes[cache.ranks])
             times[table] = lookup_weights * scan_ms + transfer_weights * moving_ms
         return times
 

@@ -50,9 +50,9 @@ def planner(
     size = sum(4 * table.rows * table.dim for table in specs)
     budgets: dict[str, Any] = {"hbm": int(size * percent / 100 / ranks), "host": "2TiB"}
     start, cpu_start = time.perf_counter(), time.process_time()
-    plan = make_plan(
-        specs, Hardware(ranks=ranks, ranks_per_host=8, **budgets), Training(batch_size=512)
-    )
+    # Jobs and `ShardingPlanner` let the plan choose its prefetch too.
+    training = Training(batch_size=512, deep_prefetch=True)
+    plan = make_plan(specs, Hardware(ranks=ranks, ranks_per_host=8, **budgets), training)
     seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
     peak = max(rank.hbm_bytes for rank in plan.ranks)
     print(
