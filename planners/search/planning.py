@@ -51,11 +51,20 @@ class PlanFinder:
         solution = self.search.best(budgets)
         if solution is None:
             return None
-        if problem.training.deep_prefetch and budgets.device == "cuda" and solution.host_tables:
+        if self._may_gain_by_depth(solution, budgets):
             deep = self._deep_search.faster_than(_AS_FAST * solution.step_ms, budgets)
             if deep is not None and deep.step_ms < solution.step_ms:
-                return _plan_of(self._deep_search.problem, deep, budgets)
+                if deep.host_tables:
+                    return _plan_of(self._deep_search.problem, deep, budgets)
+                # That search only found a better arrangement, which needs no deep queue.
+                solution = self.search.adopt(deep.candidates, budgets) or solution
         return _plan_of(problem, solution, budgets)
+
+    def _may_gain_by_depth(self, solution: Solution, budgets: Hardware) -> bool:
+        """Only on one rank is HBM always fastest. On more, a cache can make room to balance them."""
+        if not self.search.problem.training.deep_prefetch or budgets.device != "cuda":
+            return False
+        return budgets.ranks > 1 or solution.host_tables > 0
 
     @cached_property
     def _deep_search(self) -> Search:

@@ -74,6 +74,17 @@ class Search:
         best = if_as_fast(without_needless_caches(self.problem, best, budgets), best)
         return if_as_fast(without_idle_caches(self.problem, best), best)
 
+    def adopt(self, candidates: list[Candidate], budgets: Hardware) -> Solution | None:
+        """Solve an arrangement that another search has found for the same tables and pins."""
+        own = []
+        for alternatives, (option, ranks) in zip(
+            self.problem.alternatives, candidates, strict=True
+        ):
+            place = option.shards.layout, option.shards.on_host
+            [shards] = (each for each in alternatives if (each.layout, each.on_host) == place)
+            own.append(Candidate(option._replace(shards=shards), ranks))
+        return self._solve(CacheSizer(self.problem, own), budgets)
+
     def fits(self, budgets: Hardware) -> bool:
         """Whether a listed arrangement fits, which is quicker to say than which is best."""
         return any(self._sizer(index).fits(budgets) for index in self._may_fit(budgets))

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from planners import Constraint, Hardware, TableSpec, Training, make_plan
 from planners.model.problem import Problem
-from planners.search.search import Search
+from planners.search.planning import PlanFinder
 from tests.planners.search.problems import FOR_JOBS
 
 pytestmark = pytest.mark.slow
@@ -41,16 +41,23 @@ def random_problem(seed, count, ranks, local):
 
 
 @settings(max_examples=8)
+# With more HBM these tables all fit there, but a deep prefetch and one cache still balance better.
+@example(seed=129, count=7, topology=(3, 3), hbm=[0.787, 1.254], host=1, chooses_depth=True)
 @given(
     seed=st.integers(0, 10**6),
     count=st.sampled_from([3, 7, 30]),
     topology=st.sampled_from([(1, 1), (3, 3), (4, 2), (16, 8)]),
     hbm=st.lists(st.floats(0.03, 1.6), min_size=5, max_size=5, unique=True),
     host=st.floats(0.2, 1),
+    chooses_depth=st.booleans(),
 )
-def test_more_memory_of_either_kind_is_never_slower(seed, count, topology, hbm, host):
+def test_more_memory_of_either_kind_is_never_slower(
+    seed, count, topology, hbm, host, chooses_depth
+):
     tables, hardware, training, pins = random_problem(seed, count, *topology)
-    search = Search(Problem(tables, hardware, training, None, pins))
+    if chooses_depth:
+        training = training.model_copy(update={"prefetch": 1, "deep_prefetch": True})
+    finder = PlanFinder(Problem(tables, hardware, training, None, pins))
     size = sum(4 * table.rows * table.dim for table in tables)
 
     def step_ms(hbm_share, host_share):
@@ -58,9 +65,9 @@ def test_more_memory_of_either_kind_is_never_slower(seed, count, topology, hbm, 
             "hbm": int(hbm_share * size / hardware.ranks) + 2**27,
             "host": int(host_share * size / hardware.hosts),
         }
-        solution = search.best(hardware.model_copy(update=budgets))
+        plan = finder.plan(hardware.model_copy(update=budgets))
         # A plan that barely fits says so, and is outside the promise.
-        return solution.step_ms if solution and not solution.is_last_resort else np.inf
+        return plan.step_ms if plan and not plan.barely_fits else np.inf
 
     times = np.array([[step_ms(a, b) for a in [*sorted(hbm), 1000]] for b in (host, 1000)])
     best_with_less = np.minimum.accumulate(np.minimum.accumulate(times, 0), 1)
@@ -72,7 +79,22 @@ def test_a_plan_is_what_a_search_made_for_other_budgets_finds():
     """So the property above, which uses one search for all budgets, holds for `make_plan`."""
     tables, hardware, training, pins = random_problem(1, 12, 4, 2)
     budgets = hardware.model_copy(update={"hbm": 2**31, "host": 2**36})
-    found = Search(Problem(tables, hardware, training, None, pins)).best(budgets)
+    found = PlanFinder(Problem(tables, hardware, training, None, pins)).plan(budgets)
     plan = make_plan(tables, budgets, training, constraints=pins)
     assert any(table.placement == "cached" for table in plan.tables.values())
-    assert list(plan.ranks) == found.estimate.ranks
+    assert plan.ranks == found.ranks
+
+
+def test_an_arrangement_in_hbm_that_the_deep_search_finds_keeps_a_prefetch_of_one():
+    speed_ups = []
+    for seed in 16, 64, 68, 84:
+        tables, hardware, training, pins = random_problem(seed, 7, 4, 2)
+        ample = hardware.model_copy(update={"hbm": 2**45, "host": 2**45})
+        stated, chosen = (
+            make_plan(tables, ample, training.model_copy(update=depth), constraints=pins)
+            for depth in ({"prefetch": 1}, {"prefetch": 1, "deep_prefetch": True})
+        )
+        assert {table.placement for table in chosen.tables.values()} == {"hbm"}
+        assert chosen.training.prefetch == 1
+        speed_ups.append(stated.step_ms / chosen.step_ms)
+    assert min(speed_ups) >= 1 and max(speed_ups) > 1.01
