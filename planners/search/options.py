@@ -4,7 +4,7 @@ In truth a module's tables share one cache. A shared cache settles near the best
 slots among them, which is the split that the search looks for, so the two agree closely.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +48,11 @@ class Candidate(NamedTuple):
 
     option: Option
     ranks: tuple[int, ...]
+
+
+def mixes_pinned_and_free(options: Iterable[Option]) -> bool:
+    """Whether some options in host memory have a cache of a fixed size, and others a free one."""
+    return len({option.has_free_cache for option in options if option.shards.on_host}) > 1
 
 
 def options_of(problem: Problem) -> list[list[Option]]:

@@ -7,11 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from planners.hardware import Hardware
-from planners.model.estimate import estimate
 from planners.model.popularity import Array
 from planners.model.problem import Problem
 from planners.search.catalog import OptionCatalog
-from planners.search.options import Candidate
+from planners.search.options import Candidate, mixes_pinned_and_free
 from planners.search.scoring import ROUNDING, Scores, lower_bounds
 from planners.search.shortlist import make_shortlist
 from planners.search.sizing import CacheSizer
@@ -27,6 +26,8 @@ _MOST_TABLES_FOR_ALL, _ROUGH_ERROR = 200, 1.2
 # Where the host bounds the step, hundreds of arrangements are about equally fast. Once this many in
 # a row have gained nothing, those that could gain no more than this share are passed over.
 _PATIENCE, _NEAR_TIE = 32, 0.15
+# Scores miss the slots that a cache of pinned size gets from free ones, so their order is poorer.
+_NEAR_TIE_WITH_PINNED_CACHES = 0.02
 
 
 class Search:
@@ -38,6 +39,8 @@ class Search:
         self._shortlist = make_shortlist(self.catalog)
         self._bounds = lower_bounds(self.catalog, self._shortlist)
         self._sizers: dict[int, CacheSizer] = {}
+        is_mixed = mixes_pinned_and_free(self.catalog.options)
+        self._near_tie = _NEAR_TIE_WITH_PINNED_CACHES if is_mixed else _NEAR_TIE
 
     def best(self, budgets: Hardware) -> Solution | None:
         """The fastest plan, or a simpler one of the same speed. None if none fits."""
@@ -96,7 +99,7 @@ class Search:
         if len(self.problem.tables) > _MOST_TABLES_FOR_ALL:
             bound_ms = max(bound_ms, rough_ms / _ROUGH_ERROR)
         if without_gain >= _PATIENCE:
-            bound_ms /= 1 - _NEAR_TIE
+            bound_ms /= 1 - self._near_tie
         return bool(bound_ms >= least_ms)
 
     def _last_resort(self, budgets: Hardware) -> Solution | None:
@@ -130,7 +133,4 @@ class Search:
         return self._sizers[index]
 
     def _solve(self, sizer: CacheSizer, budgets: Hardware) -> Solution | None:
-        if not sizer.fits(budgets):
-            return None
-        choices = sizer.choices(budgets)
-        return Solution(sizer.candidates, choices, estimate(self.problem, choices))
+        return sizer.solve(budgets) if sizer.fits(budgets) else None

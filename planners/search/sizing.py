@@ -10,18 +10,21 @@ import numpy as np
 
 from planners.hardware import Hardware
 from planners.model.cost import ModuleKey
-from planners.model.estimate import Choice, ShardSums, issue_ms_by_rank
+from planners.model.estimate import Choice, ShardSums, estimate, issue_ms_by_rank
 from planners.model.memory import cache_slots, staging_slots
 from planners.model.popularity import Array
 from planners.model.problem import Problem
 from planners.model.transfer import NS_PER_MS
-from planners.search.options import Candidate
+from planners.search.options import Candidate, mixes_pinned_and_free
 from planners.search.scoring import MEAN_TIME_WEIGHT
+from planners.search.solution import Solution
 from planners.search.solver import LinearProgram
 
 # This share of the spare HBM is left free, because the solver keeps its constraints only nearly.
 _MARGIN = 1e-5
 _FRACTION_DIGITS = 4
+# A program is corrected this many times at most, or until its step changes by less than this share.
+_CORRECTIONS, _SETTLED = 4, 5e-4
 
 
 class _Cache(NamedTuple):
@@ -59,13 +62,46 @@ class CacheSizer:
         host_bytes = self._host_bytes.reshape(-1, budgets.local).sum(1)
         return self._least_hbm.max() <= budgets.hbm and host_bytes.max() <= budgets.host
 
-    def choices(self, budgets: Hardware) -> list[Choice]:
-        """Each table's place, with the cache sizes that make the slowest rank fastest."""
-        fractions = self._best_fractions(budgets.hbm - self._least_hbm)
-        return [
+    def solve(self, budgets: Hardware) -> Solution:
+        """The arrangement with the cache sizes that make its slowest rank fastest.
+
+        The program takes each table to have its own cache. A table whose size is pinned in truth
+        takes slots from its neighbours, or leaves them some. So with such tables the program is
+        run again, corrected by what the shared caches were predicted to move.
+        """
+        spare_bytes = budgets.hbm - self._least_hbm
+        best = latest = self._solution(spare_bytes, np.zeros_like(spare_bytes))
+        if not mixes_pinned_and_free(candidate.option for candidate in self.candidates):
+            return best
+        for _ in range(_CORRECTIONS):
+            latest = self._solution(spare_bytes, self._transfer_error_ms(latest))
+            gain = 1 - latest.step_ms / best.step_ms
+            best = latest if gain > 0 else best
+            if abs(gain) < _SETTLED:
+                break
+        return best
+
+    def _solution(self, spare_bytes: Array, added_transfer_ms: Array) -> Solution:
+        fractions = self._best_fractions(spare_bytes, added_transfer_ms)
+        choices = [
             Choice(option.shards, ranks, option.placement, fractions.get(t, option.pinned_fraction))
             for t, (option, ranks) in enumerate(self.candidates)
         ]
+        return Solution(self.candidates, choices, estimate(self._problem, choices))
+
+    def _transfer_error_ms(self, solution: Solution) -> Array:
+        """By rank, how much longer transfers take with shared caches than with one per table."""
+        error_ms = np.array([rank.transfer_ms for rank in solution.estimate.ranks])
+        for table, cache in self._caches.items():
+            fraction = solution.choices[table].cache_fraction or cache.fractions[0]
+            np.subtract.at(error_ms, cache.ranks, self._transfer_ms(table, np.array([fraction]))[0])
+        return error_ms
+
+    def _transfer_ms(self, table: int, fractions: Array) -> Array:
+        """[cache sizes, shards]: the time to move the rows that a cache of the table's own misses."""
+        shards, sizes = self._shards[table], fractions[:, None]
+        missed = shards.traffic.interpolated_miss_curve(sizes).of_shards(shards.row_share)
+        return shards.transfer_ms(missed, sizes, self._host_bytes[self._caches[table].ranks])
 
     def _add_caches(self, tables: list[int]) -> None:
         """Note the cache sizes of one module's host tables, and charge for the smallest."""
@@ -107,13 +143,11 @@ class CacheSizer:
         times = {}
         for table, cache in self._caches.items():
             scan_ms = cache.slots * self._problem.hardware.costs.slot_ns / NS_PER_MS
-            shards, fractions = self._shards[table], cache.fractions[:, None]
-            missed = shards.traffic.interpolated_miss_curve(fractions).of_shards(shards.row_share)
-            moving_ms = shards.transfer_ms(missed, fractions, self._host_bytes[cache.ranks])
+            moving_ms = self._transfer_ms(table, cache.fractions)
             times[table] = lookup_weights * scan_ms + transfer_weights * moving_ms
         return times
 
-    def _best_fractions(self, spare_bytes: Array) -> dict[int, float]:
+    def _best_fractions(self, spare_bytes: Array, added_transfer_ms: Array) -> dict[int, float]:
         """By table, the best size of each cache that is not pinned.
 
         A cache has a variable for each of its sizes but the smallest, which takes what they leave
@@ -126,7 +160,8 @@ class CacheSizer:
         }
         if not free:
             return {}
-        least_path_ms = self._fixed_path_ms.copy()
+        _, _, transfer_weights = self._problem.path_weights.T
+        least_path_ms = self._fixed_path_ms + np.outer(transfer_weights, added_transfer_ms)
         for table, cache in self._caches.items():
             np.add.at(least_path_ms.T, cache.ranks, self._cache_path_ms[table][:, 0].T)
 

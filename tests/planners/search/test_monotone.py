@@ -43,6 +43,8 @@ def random_problem(seed, count, ranks, local):
 @settings(max_examples=8)
 # With more HBM these tables all fit there, but a deep prefetch and one cache still balance better.
 @example(seed=129, count=7, topology=(3, 3), hbm=[0.787, 1.254], host=1, chooses_depth=True)
+# The `uvm` table uses its neighbours' slots, so more of those only cost the time to scan them.
+@example(seed=31906, count=30, topology=(3, 3), hbm=[0.5, 0.75], host=1, chooses_depth=False)
 @given(
     seed=st.integers(0, 10**6),
     count=st.sampled_from([3, 7, 30]),
@@ -98,3 +100,16 @@ def test_an_arrangement_in_hbm_that_the_deep_search_finds_keeps_a_prefetch_of_on
         assert chosen.training.prefetch == 1
         speed_ups.append(stated.step_ms / chosen.step_ms)
     assert min(speed_ups) >= 1 and max(speed_ups) > 1.01
+
+
+def test_an_arrangement_that_lends_slots_to_a_uvm_table_is_not_passed_over():
+    tables, hardware, training, _ = random_problem(85, 14, 1, 1)
+    pins = {table.name: Constraint(sharding=FOR_JOBS) for table in tables}
+    pins["t6"] = Constraint(placement="uvm")
+    size = sum(4 * table.rows * table.dim for table in tables)
+    budgets = ({"hbm": int(share * size) + 2**27, "host": size} for share in (0.3, 0.4))
+    less, more = (
+        make_plan(tables, hardware.model_copy(update=each), training, constraints=pins)
+        for each in budgets
+    )
+    assert more.step_ms <= SAME_SPEED * less.step_ms
