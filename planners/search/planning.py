@@ -61,7 +61,7 @@ class PlanFinder:
         return _plan_of(problem, solution, budgets)
 
     def _may_gain_by_depth(self, solution: Solution, budgets: Hardware) -> bool:
-        """Only on one rank is HBM always fastest. On more, a cache can make room to balance them."""
+        """On one rank nothing beats HBM. On several, a cache can make room to balance them."""
         if not self.search.problem.training.deep_prefetch or budgets.device != "cuda":
             return False
         return budgets.ranks > 1 or solution.host_tables > 0

@@ -98,7 +98,7 @@ class CacheSizer:
         return error_ms
 
     def _transfer_ms(self, table: int, fractions: Array) -> Array:
-        """[cache sizes, shards]: the time to move the rows that a cache of the table's own misses."""
+        """[cache sizes, shards]: the time of transfers, if the table has a cache of its own."""
         shards, sizes = self._shards[table], fractions[:, None]
         missed = shards.traffic.interpolated_miss_curve(sizes).of_shards(shards.row_share)
         return shards.transfer_ms(missed, sizes, self._host_bytes[self._caches[table].ranks])

@@ -7,7 +7,7 @@ import pytest
 
 from sharded_tbe._util import ranks
 
-# The main thread keeps the GIL to the end, while gloo's threads hold the last references to tensors.
+# The main thread keeps the GIL to the end, while gloo's threads still have tensors to free.
 EXITS_DURING_COLLECTIVES = """
 import sys, torch, torch.distributed as dist
 from sharded_tbe._util.ranks import start_process_group
