@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from sharded_tbe._util.checks import check_choice, check_count, check_fraction
+from sharded_tbe._util.defaults import unstated
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import (
     MAX_ADMIT_AFTER,
@@ -29,12 +30,7 @@ MAX_DIM = 4096
 MAX_ROWS = 2**40
 MAX_CACHE_BYTES = 2**50
 
-
-class _Unstated(str):
-    """A default that can be told from the same word given as an argument."""
-
-
-_UNSTATED_HBM: Any = _Unstated("hbm")
+_UNSTATED_HBM: Any = unstated("hbm")
 
 
 @dataclass(frozen=True)

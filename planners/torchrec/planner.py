@@ -20,6 +20,7 @@ from planners.torchrec.constraints import asks_for_lru, constraint_of, stated_id
 from planners.torchrec.conversion import parameter_sharding
 from planners.torchrec.tables import ModelTable, find_tables
 from sharded_tbe._util.checks import check_names
+from sharded_tbe._util.defaults import unstated
 from sharded_tbe._util.ranks import on_first_rank
 from sharded_tbe.errors import InvalidValueError
 from sharded_tbe.sizing import PLANNED_PREFETCH
@@ -32,13 +33,7 @@ _DENSE_COPIES = 6
 # The stock planner keeps the rest of a `Topology`'s memory in reserve too.
 _TOPOLOGY_SHARE = 0.85
 _COMPLAINT = "ShardingPlanner"
-
-
-class _Unstated(int):
-    """A default that can be told from the same number in a call."""
-
-
-_UNSTATED_PREFETCH = _Unstated(1)
+_UNSTATED_PREFETCH = unstated(1)
 
 
 class ShardingPlanner:
