@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from planners.hardware import Hardware
 from planners.model.cost import Shards
-from planners.model.layouts import allowed_layouts
+from planners.model.layouts import ShardLayout, allowed_layouts
 from planners.model.memory import OUTPUT_BYTES, ModuleWidths, input_id_bytes, move_bytes
 from planners.model.popularity import Array
 from planners.model.profile import Profile, TableProfile
@@ -62,6 +62,13 @@ class Problem:
         names = (table.name for table in self.tables)
         constraints = dict(zip(names, self.constraints, strict=True))
         return Problem(self.tables, hardware, training or self.training, self.profile, constraints)
+
+    def alternative(self, table: int, layout: ShardLayout, on_host: bool) -> Shards | None:
+        """The table in this layout and memory, if its pins allow that."""
+        for shards in self.alternatives[table]:
+            if shards.layout == layout and shards.on_host == on_host:
+                return shards
+        return None
 
     def most_host_bytes(self) -> float:
         """The host memory of all ranks, if every table that may be there is."""

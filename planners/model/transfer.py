@@ -57,7 +57,7 @@ class HostShards(NamedTuple):
             translating = pages_touched * page_ns
             copying = rows_moved * (self.row_bytes / costs.host_gb_s)
             # The two overlap, so the sweep takes a smoothed maximum of them.
-            return np.cbrt(_cubed(copying) + _cubed(translating)) / NS_PER_MS
+            return np.cbrt(cubed(copying) + cubed(translating)) / NS_PER_MS
 
         victims_in_other_pages: Array | float = self.is_trained
         if policy == "lfu":
@@ -73,6 +73,6 @@ class HostShards(NamedTuple):
         return through_cache / missed.batches_per_sweep + in_place
 
 
-def _cubed(values: Array) -> Array:
+def cubed(values: Array) -> Array:
     """Many times quicker than a power."""
     return values * values * values

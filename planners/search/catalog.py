@@ -12,7 +12,7 @@ from planners.model.cost import Shards
 from planners.model.popularity import Array, Indices
 from planners.model.problem import Problem
 from planners.model.traffic import CACHE_FRACTIONS, MissCurve
-from planners.model.transfer import NS_PER_MS, HostShards, untranslated_share
+from planners.model.transfer import NS_PER_MS, HostShards, cubed, untranslated_share
 from planners.search.options import Candidate, options_of
 
 # Prices of device memory, in milliseconds per byte. At the first it is free, and at the last no
@@ -107,8 +107,8 @@ class OptionCatalog:
     def transfer_ms(self, near_ms: Array, far_ms: Array, rank_host_bytes: Array | float) -> Array:
         """The time of transfers, between those with no address to translate and with all."""
         share = untranslated_share(rank_host_bytes, self.problem.hardware.costs)
-        near_cubed = near_ms * near_ms * near_ms
-        return np.cbrt(near_cubed + share**3 * (far_ms * far_ms * far_ms - near_cubed))
+        near_cubed = cubed(near_ms)
+        return np.cbrt(near_cubed + share**3 * (cubed(far_ms) - near_cubed))
 
     def _tabulate_shapes(self, largest: list[Shards]) -> None:
         hardware = self.problem.hardware

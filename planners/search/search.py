@@ -80,11 +80,9 @@ class Search:
     def adopt(self, candidates: list[Candidate], budgets: Hardware) -> Solution | None:
         """Solve an arrangement that another search has found for the same tables and pins."""
         own = []
-        for alternatives, (option, ranks) in zip(
-            self.problem.alternatives, candidates, strict=True
-        ):
-            place = option.shards.layout, option.shards.on_host
-            [shards] = (each for each in alternatives if (each.layout, each.on_host) == place)
+        for table, (option, ranks) in enumerate(candidates):
+            shards = self.problem.alternative(table, option.shards.layout, option.shards.on_host)
+            assert shards is not None
             own.append(Candidate(option._replace(shards=shards), ranks))
         return self._solve(CacheSizer(self.problem, own), budgets)
 

@@ -42,14 +42,14 @@ def without_needless_caches(
     on_host = [table for table, choice in enumerate(solution.choices) if choice.shards.on_host]
     for table in sorted(on_host, key=lambda each: solution.choices[each].shards.host_bytes[0]):
         choice = solution.choices[table]
-        for shards in problem.alternatives[table]:
-            if shards.on_host or shards.layout != choice.shards.layout:
-                continue
-            taken_now = choice.shards.hbm_bytes + choice.own_slot_bytes
-            extra = np.bincount(choice.ranks, shards.hbm_bytes - taken_now, len(spare))
-            if (extra <= spare).all():
-                spare -= extra
-                candidates[table] = Candidate(Option(shards, "hbm"), choice.ranks)
+        shards = problem.alternative(table, choice.shards.layout, on_host=False)
+        if shards is None:
+            continue
+        taken_now = choice.shards.hbm_bytes + choice.own_slot_bytes
+        extra = np.bincount(choice.ranks, shards.hbm_bytes - taken_now, len(spare))
+        if (extra <= spare).all():
+            spare -= extra
+            candidates[table] = Candidate(Option(shards, "hbm"), choice.ranks)
     return candidates
 
 
