@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sharded_tbe.bench.harness.batches import Inputs, draw
 from sharded_tbe.bench.harness.dense import DCN_V2, DENSE_INPUTS
-from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.results import Result, per_step
-from sharded_tbe.bench.tables.sides import LEARNING_RATE, Ours
+from sharded_tbe.bench.tables.sides import LEARNING_RATE, Ours, time_sides
 from sharded_tbe.jobs.training.dense import COMPILER_OPTIONS
 from sharded_tbe.jobs.training.replay import Replayed
 from sharded_tbe.models.building import build
@@ -77,17 +77,8 @@ def measure_compiled(workload: Workload, timing: Timing) -> Result:
     def train(side: WholeStep, batches: Sequence[Inputs]) -> Tensor:
         return side.train(batches, gradient=None)
 
-    for side in sides:
-        with side.meter.turn():
-            train(side, drawn.warmup)
-    ours.module.reset_cache_stats()
-    times = alternate(sides, drawn.rounds, train)
-    stats = ours.module.cache_stats()
     result = Result(workload=workload, ids=len(drawn.last.indices))
-    for side in sides:
-        figures = result.sides[side.name] = side.figures(times[side.name])
-        if timing.profile:
-            figures.kernels = kernels(partial(train, side, drawn.profiled), steps, device)
+    result.sides, stats = time_sides(sides, drawn, train, timing)
     result.sides["ours"].cache_per_step = per_step([stats], steps * timing.rounds)
     for peer in sides[1:]:
         result.check("outputs", train(ours, [drawn.last]), train(peer, [drawn.last]), tolerance=0)

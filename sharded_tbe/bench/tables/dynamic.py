@@ -10,10 +10,10 @@ from torch import Tensor
 
 from sharded_tbe import DynamicTable, TableBatchedEmbedding
 from sharded_tbe.bench.harness.batches import Inputs, draw, output_gradient
-from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.results import Result, per_step
-from sharded_tbe.bench.tables.sides import DTYPES, Ours, Side, rounding_tolerance
+from sharded_tbe.bench.tables.sides import DTYPES, Ours, Side, rounding_tolerance, time_sides
 from sharded_tbe.tables import AnyTable
 
 # Multiplying by an odd number spreads row numbers over 62 bits, and keeps them distinct.
@@ -124,18 +124,9 @@ def measure_dynamic(workload: Workload, timing: Timing) -> Result:
             output = side.train([batch.as_rows], gradient)
         return output
 
-    for side in sides:
-        with side.meter.turn():
-            work(side, drawn.warmup)
-    ours.module.reset_cache_stats()
-    times = alternate(sides, drawn.rounds, work)
-    stats = ours.module.cache_stats()
-    for side in sides:
-        figures = result.sides[side.name] = side.figures(times[side.name])
-        if side is not ours:
-            figures.settings = settings
-        if timing.profile:
-            figures.kernels = kernels(partial(work, side, drawn.profiled), steps, device)
+    result.sides, stats = time_sides(sides, drawn, work, timing)
+    for peer in sides[1:]:
+        result.sides[peer.name].settings = settings
     timed_steps = steps * timing.rounds
     result.sides["ours"].keymap_per_step = per_step(list(stats.dynamic.values()), timed_steps)
     if workload.placement != "hbm":

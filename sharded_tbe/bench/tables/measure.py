@@ -8,11 +8,11 @@ from torch import Tensor
 
 from sharded_tbe.bench.harness.batches import Inputs, draw, output_gradient
 from sharded_tbe.bench.harness.memory import release
-from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.dynamic import measure_dynamic
 from sharded_tbe.bench.tables.results import Result, per_step
-from sharded_tbe.bench.tables.sides import TRIAL_ROUNDS, Ours, Side, rounding_tolerance
+from sharded_tbe.bench.tables.sides import TRIAL_ROUNDS, Ours, Side, rounding_tolerance, time_sides
 
 if TYPE_CHECKING:
     from sharded_tbe.bench.tables.fbgemm import Baseline
@@ -70,8 +70,7 @@ def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
     result.forward_bytes, result.backward_bytes = traffic(workload, last, distinct)
 
     def train(side: Side, batches: Sequence[Inputs]) -> None:
-        with side.meter.turn():
-            side.train(batches, gradient)
+        side.train(batches, gradient)
 
     sides: list[Side] = [ours]
     fbgemm = None
@@ -81,22 +80,12 @@ def _measure(ours: Ours, baseline: "Baseline | None", timing: Timing) -> Result:
         sides.append(fbgemm)
         # The gradient is fixed, so rows are independent, and only those compared need to be equal.
         fbgemm.restart(distinct, ours.rows(distinct))
-    for side in sides:
-        train(side, warmup)
-    ours.module.reset_cache_stats()
-    times = alternate(sides, rounds, lambda side, batches: side.train(batches, gradient))
-    for side in sides:
-        result.sides[side.name] = side.figures(times[side.name])
+    result.sides, stats = time_sides(sides, drawn, train, timing)
     if fbgemm:
         result.sides[fbgemm.name].settings = choices
         result.sides[fbgemm.name].modes_ms = modes_ms
     if workload.placement != "hbm":
-        stats = ours.module.cache_stats()
         result.sides["ours"].cache_per_step = per_step([stats], steps * timing.rounds)
-    if timing.profile:
-        for side in sides:
-            profiled = partial(train, side, drawn.profiled)
-            result.sides[side.name].kernels = kernels(profiled, steps, device)
 
     if fbgemm:
         tolerance = rounding_tolerance(workload, len(drawn.in_order()))

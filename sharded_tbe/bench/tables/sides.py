@@ -2,16 +2,17 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from sharded_tbe import Cache, Table, TableBatchedEmbedding
+from sharded_tbe import Cache, CacheStats, Table, TableBatchedEmbedding
 from sharded_tbe.bench.harness.batches import Inputs
 from sharded_tbe.bench.harness.memory import Meter
-from sharded_tbe.bench.harness.timing import StepTime, synchronize
+from sharded_tbe.bench.harness.timing import DrawnBatches, Timing, alternate, kernels, synchronize
 from sharded_tbe.bench.harness.workloads import Workload
 from sharded_tbe.bench.tables.results import Figures
 from sharded_tbe.tables import AnyTable
@@ -97,15 +98,6 @@ class Side:
     def cache_bytes(self) -> int:
         raise NotImplementedError
 
-    def figures(self, step_ms: StepTime) -> Figures:
-        """What every comparison reports of a side whose steps took this long."""
-        return Figures(
-            step_ms=step_ms,
-            build_seconds=self.build_seconds,
-            peak_hbm_bytes=self.meter.peak,
-            cache_bytes=self.cache_bytes(),
-        )
-
     def restart(self, ids: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
         """As a peer, start from the given rows of each table."""
         raise NotImplementedError
@@ -181,3 +173,38 @@ class Ours(Side):
 
     def cache_bytes(self) -> int:
         return int(self.module.memory().cache_bytes)
+
+
+class Timed(NamedTuple):
+    """What every comparison reports."""
+
+    sides: dict[str, Figures]
+    our_stats: CacheStats  # Of the timed rounds alone.
+
+
+def time_sides(
+    sides: Sequence[Side],
+    drawn: DrawnBatches[Any],
+    train: Callable[[Any, Any], object],
+    timing: Timing,
+) -> Timed:
+    """Warm up, time and perhaps profile `train(side, batches)`. Our side is the first."""
+    for side in sides:
+        with side.meter.turn():
+            train(side, drawn.warmup)
+    ours = sides[0].module
+    ours.reset_cache_stats()
+    times = alternate(sides, drawn.rounds, train)
+    timed = Timed({}, ours.cache_stats())
+    for side in sides:
+        figures = timed.sides[side.name] = Figures(
+            step_ms=times[side.name],
+            build_seconds=side.build_seconds,
+            peak_hbm_bytes=side.meter.peak,
+            cache_bytes=side.cache_bytes(),
+        )
+        if timing.profile:
+            profiled = partial(train, side, drawn.profiled)
+            with side.meter.turn():
+                figures.kernels = kernels(profiled, timing.steps, timing.device)
+    return timed
