@@ -86,6 +86,18 @@ def test_sweeps_that_outgrow_the_cache_change_no_bit(device, policy):
     assert tbe.cache_stats().no_slot > 0
 
 
+@pytest.mark.parametrize("misses", [301, 1501])
+def test_sweeps_with_fewer_and_more_rows_than_pages_move_every_row(device, misses):
+    """The table has 625 pages. A sweep with more rows goes through both halves of them at once."""
+    shape = {"rows": [40_000], "dims": [256]}
+    ids = torch.randperm(40_000, generator=torch.Generator().manual_seed(0))[: 5 * misses]
+    batches = [batch_of([part.tolist()], device) for part in ids.split(misses)] * 2
+    tbe = make_module(device, "cached", cache=Cache(rows=2 * misses), **shape)
+    hbm = make_module(device, "hbm", **shape)
+    assert_same((train(tbe, batches, ahead=1), snapshot(tbe)), (train(hbm, batches), snapshot(hbm)))
+    assert tbe.cache_stats().write_backs >= 5 * misses
+
+
 @settings(max_examples=15)
 @given(slots=st.integers(10, 150), ahead=st.integers(2, 18), seed=st.integers(0, 1000))
 def test_any_depth_equals_hbm(slots, ahead, seed):

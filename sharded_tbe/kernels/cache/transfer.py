@@ -25,6 +25,7 @@ from sharded_tbe.kernels.tiles import (
     shared_grid,
     tiles,
 )
+from sharded_tbe.sizing import PAGE_BYTES
 
 _CPU_BLOCK = 1 << 24  # The CPU copies this many elements at once, which bounds its temporaries.
 
@@ -109,6 +110,7 @@ def transfer_triton(buffers: Buffers, job: Transfer) -> None:
         buffers.args,
         job,
         size,
+        buffers.weights.host.nbytes // PAGE_BYTES,
         warps=COPY_WARPS,
         checked=buffers.checked,
         BLOCK=block,
@@ -206,11 +208,27 @@ def _move_block(
         store(buffers.cache.slot_keys, slot, new_key, inside)
 
 
+@triton.jit
+def _positions(first: Tile, length: Tile, pages: Tile, BLOCK: tl.constexpr) -> Tile:
+    """The block of the lists that follows `first` earlier positions.
+
+    Where rows lie close together the link bounds their speed, and where they lie apart translation
+    does. A block that takes from both halves of the lists keeps both busy. But the GPU then has to
+    keep twice the pages translated, which costs more than it gains if few rows share a page.
+    """
+    HALF: tl.constexpr = (BLOCK + 1) // 2
+    lane = tl.arange(0, BLOCK)
+    second_half = tl.cdiv(length, BLOCK) * HALF
+    from_both = first // 2 + lane % HALF + lane // HALF * second_half
+    return tl.where((length > pages) & (BLOCK > 1), from_both, first + lane)
+
+
 @kernel
 def _transfer(
     buffers: BufferArgs,
     job: Transfer,
     size: int,
+    pages: int,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     LATE: tl.constexpr,
@@ -222,7 +240,7 @@ def _transfer(
     if job.length is not None:
         length = load(job.length, 0)
     while first < length:
-        position = first + tl.arange(0, BLOCK)
+        position = _positions(first, length, pages, BLOCK)
         inside = position < length
         any_rows = True
         if LATE:  # Most blocks have no late row.
