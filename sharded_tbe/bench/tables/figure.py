@@ -23,10 +23,13 @@ def main(
     from sharded_tbe.bench.tables.results import Report
 
     report = Report.load(results)
-    sweep = sorted(
-        (r for r in report.results if r.workload.name.startswith("dcn-cache-")),
-        key=lambda r: r.workload.cache_fraction,
-    )
+    # `dcn-cached` is the same workload as `dcn-cache-10%`.
+    by_size = {
+        r.workload.cache_fraction: r
+        for r in report.results
+        if r.workload.name.startswith("dcn-cache-") or r.workload.name == "dcn-cached"
+    }
+    sweep = [by_size[fraction] for fraction in sorted(by_size)]
     if failed := [r.workload.name for r in sweep if r.error or not r.sides]:
         raise InvalidValueError(
             f"{results}: {', '.join(failed)} failed, so there is no curve to draw"
