@@ -43,11 +43,12 @@ class _ChancesKept(NamedTuple):
     by_window: Array  # [windows, thresholds, rates]
     windows: Indices  # That of each cache size.
 
+    def at_rates(self, rates: slice) -> "_ChancesKept":
+        return _ChancesKept(self.by_window[..., rates], self.windows)
+
     def slots_filled(self, rows: Array) -> Array:
-        """[cache sizes, thresholds]: how many are kept of `rows`, which is [cache sizes, rates]."""
-        # Gathering the windows first would copy far more than these products read.
-        pairs = zip(self.windows.tolist(), rows, strict=True)
-        return np.array([self.by_window[window].dot(own_rows) for window, own_rows in pairs])
+        """[cache sizes, thresholds]: how many are kept of `rows`, [cache sizes or 1, rates]."""
+        return (self.by_window[self.windows] @ rows[..., None])[..., 0]
 
     def filling(self, slots_filled: Array, sizes: Array) -> Array:
         """[cache sizes, rates]: the chances at the threshold that fills each cache exactly.
@@ -55,7 +56,7 @@ class _ChancesKept(NamedTuple):
         `slots_filled` is [cache sizes, thresholds], and grows from one threshold to the next.
         """
         size = np.arange(len(sizes))
-        looser = np.clip((slots_filled < sizes[:, None]).sum(1), 1, slots_filled.shape[1] - 1)
+        looser = (slots_filled[:, 1:-1] < sizes[:, None]).sum(1) + 1
         stricter = looser - 1
         low, high = slots_filled[size, stricter], slots_filled[size, looser]
         weight = np.clip((sizes - low) / np.maximum(high - low, 1e-12), 0, 1)[:, None]
@@ -99,16 +100,21 @@ class CacheModel:
         `ids_per_example` counts all ids of the cache's module, as they set the pace of LFU's aging.
         """
         sizes = np.atleast_1d(np.asarray(slots, dtype=float))
-        in_flight = self._chance_in_flight(popularity, sizes)
-        rows_in_flight = popularity * in_flight
-        kept = self._chance_kept(sizes, ids_per_example)
-        other_rows = np.broadcast_to(popularity - rows_in_flight, (len(sizes), len(RATES)))
+        # Most rates have no rows, and are left at 0.
+        used = _span_of_rates(popularity)
+        in_flight = -np.expm1(-np.outer(self._examples_in_flight(popularity, sizes), RATES[used]))
+        rows_in_flight = popularity[used] * in_flight
+        kept = self._chance_kept(sizes, ids_per_example).at_rates(used)
+        other_rows = popularity[used] - rows_in_flight
         slots_filled = rows_in_flight.sum(1, keepdims=True) + kept.slots_filled(other_rows)
         resident = in_flight + (1 - in_flight) * kept.filling(slots_filled, sizes)
 
         # A cache that is smaller than the batches in flight holds only their most used rows.
         slots_left = sizes[:, None] - rows_above(rows_in_flight)
-        return resident * np.clip(slots_left / np.maximum(rows_in_flight, 1e-12), 0, 1)
+        has_room = (slots_left / np.maximum(rows_in_flight, 1e-12)).clip(0, 1)
+        residency = np.zeros((len(sizes), len(RATES)))
+        residency[:, used] = resident * has_room
+        return residency
 
     def misses(self, popularity: Array, residency: Array) -> Array:
         """For each cache size, the distinct rows of a batch that are not resident."""
@@ -120,12 +126,12 @@ class CacheModel:
         needed = distinct_rows(popularity, self.batch_size * batches)
         return np.maximum(needed - np.atleast_1d(slots), 0) / batches
 
-    def _chance_in_flight(self, popularity: Array, sizes: Array) -> Array:
-        """[cache sizes, rates]: the chance that a fetched batch uses a row. It may be one line."""
+    def _examples_in_flight(self, popularity: Array, sizes: Array) -> Array:
+        """Those of the fetched batches, for each cache size or once for all."""
         batches = np.array([self._fewest_fetched_batches])
         if self.most_batches_per_sweep > 1:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)
-        return -np.expm1(-np.outer(self.batch_size * batches, RATES))
+        return self.batch_size * batches
 
     def _chance_kept(self, sizes: Array, ids_per_example: float) -> _ChancesKept:
         chances = _chances_by_window(self.policy, self.batch_size, self.examples_seen)
@@ -138,6 +144,12 @@ class CacheModel:
         window = np.minimum(_PERIODS_PER_WINDOW * halving_period, self.examples_seen)
         window_index = np.round(np.log2(window) * POINTS_PER_DOUBLING).astype(int)
         return _ChancesKept(chances, np.minimum(window_index, _LONGEST_WINDOW_INDEX))
+
+
+def _span_of_rates(popularity: Array) -> slice:
+    """From the first rate that has rows to the last."""
+    has_rows = popularity > 0
+    return slice(int(has_rows.argmax()), len(RATES) - int(has_rows[::-1].argmax()))
 
 
 @lru_cache(maxsize=4)

@@ -1,5 +1,6 @@
 """All options of all tables as arrays, so that many arrangements can be worked on at once."""
 
+import copy
 from collections.abc import Hashable, Iterable
 from itertools import pairwise
 from typing import NamedTuple
@@ -70,8 +71,16 @@ class OptionCatalog:
         largest = [option.shards.largest() for option in self.options]
         self._tabulate_shapes(largest)
         self._tabulate_costs(largest)
-        self._tabulate_caches(largest)
+        self._tabulate_prefetch(largest)
         self._list_ranks()
+
+    def at_depth(self, problem: Problem) -> "OptionCatalog":
+        """The catalog of a problem that differs from this one's in its prefetch alone."""
+        other = copy.copy(self)
+        other.problem = problem
+        other.options = [option for each in options_of(problem) for option in each]
+        other._tabulate_prefetch([option.shards.largest() for option in other.options])
+        return other
 
     def candidates(self, arrangements: Arrangements, index: int) -> list[Candidate]:
         """One arrangement, as each table's option and ranks."""
@@ -100,9 +109,7 @@ class OptionCatalog:
 
     def may_start(self, options: Indices) -> NDArray[np.bool_]:
         """[options, ranks]: the places in its order of ranks at which an option may start."""
-        place, option = np.arange(self.problem.hardware.ranks), options[:, None]
-        ends_in_domain = place % self.domain_size[option] + self.shards[option]
-        return (place % self.group_size[option] == 0) & (ends_in_domain <= self.domain_size[option])
+        return self._starts_by_shape[self._shape[options]]
 
     def transfer_ms(self, near_ms: Array, far_ms: Array, rank_host_bytes: Array | float) -> Array:
         """The time of transfers, between those with no address to translate and with all."""
@@ -120,6 +127,7 @@ class OptionCatalog:
         self.group_size = np.array([layout.group_size for layout in layouts])
         groups = np.array([layout.groups_per_domain(hardware) for layout in layouts])
         self.domain_size = groups * self.group_size  # In ranks.
+        self._tabulate_starts()
         self.on_host = np.array([shards.on_host for shards in largest])
         # The options of one layout in device and in host memory are neighbours, if both exist.
         self.in_other_memory = np.arange(len(largest))
@@ -131,19 +139,33 @@ class OptionCatalog:
         table_rows = np.array([table.rows for table in self.problem.tables])[self.table]
         self.full_shards = table_rows / self.rows
 
+    def _tabulate_starts(self) -> None:
+        shapes = np.column_stack([self.shards, self.group_size, self.domain_size])
+        distinct, numbers = np.unique(shapes, axis=0, return_inverse=True)
+        self._shape = numbers.ravel()
+        shards, group_size, domain_size = distinct.T[..., None]
+        place = np.arange(self.problem.hardware.ranks)
+        ends_in_domain = place % domain_size + shards <= domain_size
+        self._starts_by_shape: NDArray[np.bool_] = (place % group_size == 0) & ends_in_domain
+
     def _tabulate_costs(self, largest: list[Shards]) -> None:
         self.lookup_ms = np.array([shards.lookup_ms for shards in largest])
         self.exchange_ms = np.array([shards.exchange_ms for shards in largest])
-        self.hbm_bytes = np.array([shards.hbm_bytes for shards in largest])  # Without slots.
+        self._table_bytes = np.array([shards.table_bytes for shards in largest])
         self.host_bytes = np.array([shards.host_bytes for shards in largest])
         self.slot_bytes = np.array([shards.slot_bytes for shards in largest]) * self.on_host
 
+    def _tabulate_prefetch(self, largest: list[Shards]) -> None:
+        """All that depends on the depth of the prefetch."""
+        batch_bytes = np.array([shards.batch_bytes for shards in largest])
+        self.hbm_bytes = self._table_bytes + batch_bytes  # Without slots.
         overheads = [overhead for shards in largest for overhead in shards.overheads]
         counts = [len(shards.overheads) for shards in largest]
         users = np.repeat(np.arange(len(largest)), counts)
         # This is [options, overheads], and 1 where the option incurs the overhead.
         self.incurs = csr_array((np.ones(len(users)), (users, _numbered(overheads))))
         self.overhead_ms = np.array([overhead.ms for overhead in dict.fromkeys(overheads)])
+        self._tabulate_caches(largest)
 
     def _tabulate_caches(self, largest: list[Shards]) -> None:
         problem, on_host = self.problem, np.flatnonzero(self.on_host)

@@ -45,7 +45,9 @@ def pack(catalog: OptionCatalog, choices: PricedChoices, memory_weights: Array) 
         # The ranks of a host share its memory.
         hosts = choice * hardware.hosts + rank // hardware.local
         on_hosts = np.bincount(hosts, added[choice, _HOST], len(options) * hardware.hosts)
-        host_penalties *= np.exp(on_hosts / hardware.local).reshape(len(options), -1, 1)
+        loaded = np.flatnonzero(on_hosts)
+        factors = np.exp(on_hosts[loaded, None] / hardware.local)
+        host_penalties[np.divmod(loaded, hardware.hosts)] *= factors
     return Arrangements(options, starts)
 
 

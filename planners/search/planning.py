@@ -68,7 +68,8 @@ class PlanFinder:
 
     @cached_property
     def _deep_search(self) -> Search:
-        return Search(_at_depth(self.search.problem, DEEP_PREFETCH))
+        problem = _at_depth(self.search.problem, DEEP_PREFETCH)
+        return Search(problem, self.search.catalog.at_depth(problem))
 
 
 def _at_depth(problem: Problem, prefetch: int) -> Problem:

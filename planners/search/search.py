@@ -33,9 +33,10 @@ _NEAR_TIE_WITH_PINNED_CACHES = 0.02
 class Search:
     """Plans one problem under any budgets. Those of the problem's own hardware play no part."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, catalog: OptionCatalog | None = None) -> None:
+        """`catalog` is that of `problem`, if the caller has it already."""
         self.problem = problem
-        self.catalog = OptionCatalog(problem)
+        self.catalog = catalog or OptionCatalog(problem)
         self._shortlist = make_shortlist(self.catalog)
         self._bounds = lower_bounds(self.catalog, self._shortlist)
         self._sizers: dict[int, CacheSizer] = {}

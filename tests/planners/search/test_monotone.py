@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from planners import Constraint, Hardware, TableSpec, Training, make_plan
 from planners.model.problem import Problem
+from planners.search.catalog import OptionCatalog
 from planners.search.planning import PlanFinder
 from tests.planners.search.problems import FOR_JOBS
 
@@ -113,3 +114,17 @@ def test_an_arrangement_that_lends_slots_to_a_uvm_table_is_not_passed_over():
         for each in budgets
     )
     assert more.step_ms <= SAME_SPEED * less.step_ms
+
+
+def test_a_catalog_at_another_depth_equals_one_made_for_that_depth():
+    tables, hardware, training, pins = random_problem(3, 12, 4, 2)
+    shallow, deep = (
+        Problem(tables, hardware, training.model_copy(update={"prefetch": depth}), None, pins)
+        for depth in (1, 11)
+    )
+    first = OptionCatalog(shallow)
+    derived, afresh = first.at_depth(deep), OptionCatalog(deep)
+    arrays = [name for name, value in vars(afresh).items() if isinstance(value, np.ndarray)]
+    for name in arrays:
+        np.testing.assert_array_equal(getattr(derived, name), getattr(afresh, name), name)
+    assert (derived.hbm_bytes > first.hbm_bytes).all()
