@@ -32,35 +32,39 @@ class Costs(Spec):
     The defaults are those of an H100 80GB HBM3.
     """
 
-    module_ms: float = Field(default=0.554, gt=0)
+    module_ms: float = Field(default=0.32, gt=0)
     """CPU time to issue one module's step."""
-    id_ns: float = Field(default=0.0928, gt=0)
+    id_ns: float = Field(default=0.0801, gt=0)
     """Checking, sorting and following one id, whatever its row's size."""
-    gather_gb_s: float = Field(default=14800, gt=0)
+    gather_gb_s: float = Field(default=13200, gt=0)
     """Reading a row, or its gradient, for each id."""
-    hbm_gb_s: float = Field(default=2810, gt=0)
+    hbm_gb_s: float = Field(default=2940, gt=0)
     """Updating distinct rows, writing the output and reading its gradient."""
-    cache_ms: float = Field(default=0.0636, gt=0)
+    cache_ms: float = Field(default=0.0713, gt=0)
     """CPU time to issue one cache's step."""
-    sweep_ms: float = Field(default=0.281, gt=0)
+    sweep_ms: float = Field(default=0.213, gt=0)
     """CPU time to issue one sweep of host memory, which several steps may share."""
-    cached_id_ns: float = Field(default=0.0761, gt=0)
+    cached_id_ns: float = Field(default=0.0556, gt=0)
     """Finding one id in the cache."""
-    slot_ns: float = Field(default=0.0138, gt=0)
+    slot_ns: float = Field(default=0.00818, gt=0)
     """Scanning one slot for victims."""
-    host_gb_s: float = Field(default=57.3, gt=0)
+    host_gb_s: float = Field(default=68.5, gt=0)
     """Bytes read from host memory and written to it, added up."""
-    host_page_ns: float = Field(default=29.5, gt=0)
+    host_page_ns: float = Field(default=29.6, gt=0)
     """Translating the address of one page of host memory."""
     host_page_kb: float = Field(default=PAGE_BYTES / 1e3, gt=0)
     """The span of host memory in which rows that move together share a translation."""
-    host_reach_gb: float = Field(default=4.5, gt=0)
+    host_reach_gb: float = Field(default=2.78, gt=0)
     """Host memory whose translations the device keeps, so that they cost nothing."""
     overlap: float = Field(default=0.95, ge=0, le=1)
     """Of issuing, lookups and transfers, the share of the shorter two that the longest hides."""
-    keymap_ms: float = Field(default=0.236, gt=0)
+    launch_share: float = Field(default=0.127, ge=0, le=1)
+    """The device's time to start a step's kernels, as a share of the CPU's to issue them."""
+    contention: float = Field(default=0.288, ge=0, le=1)
+    """How far lookups hold up the transfers beside them, as a share of their own time."""
+    keymap_ms: float = Field(default=0.24, gt=0)
     """CPU time to issue the step of one module's key map."""
-    keymap_id_ns: float = Field(default=0.0679, gt=0)
+    keymap_id_ns: float = Field(default=0.0719, gt=0)
     """Finding one id of a dynamic table in the key map, and scoring it."""
     intra_host_gb_s: float = Field(default=200, gt=0)
     """All-to-all bandwidth of a rank within its host. The default is assumed, not measured."""

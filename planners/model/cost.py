@@ -16,6 +16,10 @@ from planners.model.transfer import NS_PER_MS, HostShards
 from planners.spec import ON_WHOLE_HOSTS, Sharding, TableSpec
 from sharded_tbe.sizing import STATE_BYTES
 
+# Finding a victim for a new id and relinking its row takes as long as finding this many known ids.
+_SEARCHES_PER_NEW_ID = 11
+_BURST_BYTES = 64  # Device memory moves no less at once.
+
 
 class ModuleKey(NamedTuple):
     """What tables have in common if they share a module, and so a cache, on a rank."""
@@ -50,7 +54,7 @@ class Shards:
     largest_only: bool = False
     """Whether a plain number, that of the first shard, stands in for each array."""
 
-    @property
+    @cached_property
     def table(self) -> TableSpec:
         return self.traffic.table
 
@@ -71,7 +75,7 @@ class Shards:
             return cast(Array, float(self.layout.full_shard(self.table.rows)))
         return self.layout.shard_rows(self.table.rows)
 
-    @property
+    @cached_property
     def dim(self) -> int:
         return self.table.dim // self.layout.column_blocks
 
@@ -204,18 +208,29 @@ class Shards:
         costs = self.hardware.costs
         ns = self._ids * (costs.id_ns + (costs.cached_id_ns if self.on_host else 0))
         if self.table.dynamic:
-            ns += self._ids * costs.keymap_id_ns
+            new_id_ns = _SEARCHES_PER_NEW_ID * costs.keymap_id_ns + self.row_bytes / costs.hbm_gb_s
+            ns += self._ids * costs.keymap_id_ns + self.row_share * self.traffic.new_ids * new_id_ns
         # Each id reads its row in the forward pass, and its bag's gradient in the backward pass.
         gathered = self.table.weight_bytes + (0 if self.table.frozen else OUTPUT_BYTES)
         ns += self._ids * self.dim * gathered / costs.gather_gb_s
-        # The forward pass reads each distinct row's weights. The update reads and writes all of it.
-        row_bytes = self.dim * self.table.weight_bytes + 2 * (self._passes - 1) * self.row_bytes
-        streamed = self._distinct_rows * row_bytes + self._passes * self._output_bytes
+        streamed = self._distinct_rows * self._streamed_row_bytes
+        streamed += self._passes * self._output_bytes
         ns += streamed / costs.hbm_gb_s
         if self.layout.replicated:
             # A dense update reads the gradient, and reads and writes every row.
             ns += 3 * self.rows * self.row_bytes / costs.hbm_gb_s
         return ns / NS_PER_MS
+
+    @property
+    def _streamed_row_bytes(self) -> int:
+        """The forward pass reads a row's weights, and the update reads and writes all of it."""
+        weights = max(self.dim * self.table.weight_bytes, _BURST_BYTES)
+        if self.table.frozen:
+            return weights
+        # With its rounding, a row of 16-bit weights takes as long to write as one of 32-bit ones.
+        written = max(self.dim * STATE_BYTES, _BURST_BYTES)
+        state = self._element_state_bytes + self.table.row_states * _BURST_BYTES
+        return 2 * weights + written + 2 * state
 
     @cached_property
     def exchange_ms(self) -> Array:

@@ -18,6 +18,7 @@ class RowCounter:
         self.rows = rows
         self._dynamic = dynamic
         self.ids = 0  # All the ids that were added, tracked or not.
+        self.has_raw_ids = False  # Whether a dynamic table got an id that is not a row's number.
         self.counts = np.zeros(0)  # The uses of each tracked row, in the order of `_hashes`.
         self._capacity = capacity
         self._hashes = np.zeros(0, np.uint64)  # Always sorted.
@@ -35,8 +36,11 @@ class RowCounter:
         """
         ids = ids[ids != _PRUNED_ID]
         self.ids += len(ids)
-        if not self._dynamic:
-            ids = np.where((ids < 0) | (ids >= self.rows), 0, ids)
+        is_outside = (ids < 0) | (ids >= self.rows)
+        if self._dynamic:
+            self.has_raw_ids |= bool(is_outside.any())
+        else:
+            ids = np.where(is_outside, 0, ids)
         hashes = _hash(ids)
         hashes, counts = np.unique(hashes[hashes <= self._limit], return_counts=True)
 

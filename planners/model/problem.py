@@ -138,8 +138,12 @@ def _path_weights(training: Training, hardware: Hardware) -> Array:
     lookups; without it, the two are one path. A path counts its own parts in full, and of the
     others the share that it does not hide.
     """
-    own_parts = np.eye(3) if training.prefetch else np.array([[1, 0, 0], [0, 1, 1]])
-    return 1 - hardware.costs.overlap * (1 - own_parts)
+    costs = hardware.costs
+    if training.prefetch:
+        own_parts = [[1, 0, 0], [costs.launch_share, 1, 0], [0, costs.contention, 1]]
+    else:
+        own_parts = [[1, 0, 0], [costs.launch_share, 1, 1]]
+    return 1 - costs.overlap * (1 - np.array(own_parts, float))
 
 
 def _shared_sweep_bytes(tables: Sequence[Traffic], widths: Mapping[str, ModuleWidths]) -> int:

@@ -22,6 +22,8 @@ from sharded_tbe.sizing import Policy
 # To keep a profile's file short, its numbers are rounded and its emptiest groups are left out.
 _SIGNIFICANT_DIGITS = 6
 _FEWEST_ROWS_IN_GROUP = 1e-4
+# A dynamic table's ids may outnumber its capacity, up to this many for each one in the sample.
+_MOST_IDS_PER_SEEN_ID = 8
 
 
 class TableProfile(Spec):
@@ -129,7 +131,10 @@ def _table_profile(counter: RowCounter, examples: int) -> TableProfile:
     tracked = counter.tracked_share
     groups = [(1 / counter.rows, float(counter.rows))]
     if counter.ids:
-        sizes = fit_popularity(counter.counts, counter.rows * tracked, examples) / tracked
+        rows = counter.rows * tracked
+        if counter.has_raw_ids:
+            rows = max(rows, _MOST_IDS_PER_SEEN_ID * len(counter.counts))
+        sizes = fit_popularity(counter.counts, rows, examples) / tracked
         shares = RATES * examples / counter.ids
         groups = [
             (_rounded(share), _rounded(size))

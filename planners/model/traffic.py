@@ -1,6 +1,7 @@
 """The ids that one table gets in a step, and how many of them a cache of its own would miss."""
 
 import math
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -60,6 +61,13 @@ class Traffic:
             groups = zipf_groups(table.rows, table.skew or 0)
             self.popularity = groups.popularity(self.ids_per_example)
         self.distinct_rows = distinct_rows(self.popularity, self.global_batch_size)
+
+    @cached_property
+    def new_ids(self) -> float:
+        """A step's different ids that have no row in a dynamic table, which keeps the latest."""
+        table = replace(self.cache, prefetch=0, policy="lru")
+        kept = table.residency(self.popularity, self.ids_per_example, self.table.rows)
+        return float(table.misses(self.popularity, kept).item())
 
     def miss_curve(self, fractions: Array) -> MissCurve:
         """The misses of the table alone, behind caches that hold these shares of its rows."""

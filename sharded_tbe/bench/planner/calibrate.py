@@ -29,18 +29,20 @@ class Rig(NamedTuple):
 
 
 # A step hides all but its longest part, so each part needs probes in which it is the longest:
-# tiny batches for issuing, huge ones for lookups, and uniform ids for transfers.
+# tiny batches for issuing, huge ones for lookups, and uniform ids for transfers. Middling batches
+# show the time to start kernels, and skewed ids behind a cache how lookups hold up transfers.
+_TINY, _MIDDLING = (256, 4, 1.5), (16384, 24, 1.1)
 RIGS = (
-    Rig(128, 1, 0, ((256, 4, 1.05), (32768, 32, 1.1), (32768, 32, 0), (327680, 1, 1.1))),
-    Rig(32, 1, 0, ((256, 4, 1.05), (65536, 32, 1.1), (65536, 32, 0))),
-    Rig(32, 1, 0, ((256, 4, 1.5), (65536, 32, 1.3)), dynamic=True),
+    Rig(128, 1, 0, (_TINY, _MIDDLING, (32768, 32, 1.1), (32768, 32, 0), (327680, 1, 1.1))),
+    Rig(32, 1, 0, (_TINY, (16384, 24, 0), (65536, 32, 1.1), (65536, 32, 0))),
+    Rig(32, 1, 0, (_TINY, (65536, 32, 1.3)), dynamic=True),
     Rig(32, 1, 0.8, ((32768, 32, 1.5),)),
-    Rig(128, 1, 0.04, ((256, 4, 1.5), (32768, 32, 1.5), (8192, 6, 0))),
+    Rig(128, 1, 0.04, (_TINY, (32768, 32, 1.5), (8192, 6, 0))),
     Rig(
         128,
         3,
         0.06,
-        ((256, 4, 1.5), (8192, 1, 0), (8192, 3, 0), (8192, 8, 0)),
+        (_TINY, (8192, 1, 0), (8192, 3, 0), (8192, 8, 0), (16384, 16, 1.1), (32768, 24, 1.3)),
         prefetch=(1, DEEP_PREFETCH),
     ),
 )
@@ -56,6 +58,8 @@ FITTED = (
     "host_gb_s",
     "host_page_ns",
     "host_reach_gb",
+    "launch_share",
+    "contention",
     "keymap_ms",
     "keymap_id_ns",
 )

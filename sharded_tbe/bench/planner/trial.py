@@ -104,7 +104,8 @@ def trial(side: Planned, workload: Workload, warmup: int, timing: Timing) -> Tri
 
     def timed(count: int) -> RoundTime:
         batches = fresh(count)
-        with side.meter.turn():
+        # As in a job, the backward pass runs on the calling thread.
+        with side.meter.turn(), torch.autograd.set_multithreading_enabled(False):
             return clock(partial(side.train, batches, gradient), count, device)
 
     first = fresh(3)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from planners import Constraint, Hardware, Profile, TableSpec, Training, make_plan
+from planners.model.traffic import Traffic
 from sharded_tbe import DynamicTable, TableBatchedEmbedding, optim
+from sharded_tbe.bench.harness.batches import draw
+from sharded_tbe.bench.harness.workloads import Feature, Workload
 
+CPU = torch.device("cpu")
 ROOMY = Hardware(hbm=2**50, host=2**50)
 TRAINING = Training(batch_size=8)
 
@@ -97,3 +103,27 @@ def test_ids_that_differ_only_in_their_high_bits_are_told_apart(capacity):
     table = TableSpec(name="t", rows=capacity, dim=8, dynamic=True)
     plan = make_plan([table], ROOMY, Training(batch_size=4096), profile=profile)
     assert plan.tables["t"].distinct_rows == pytest.approx(len(np.unique(ids[-4096:])), rel=0.08)
+
+
+@pytest.mark.parametrize(("capacity", "skew"), [(10_000, 1.05), (30_000, 1.05), (10_000, 0)])
+def test_predicted_new_ids_are_those_that_a_full_table_inserts(capacity, skew):
+    load = Workload(features=(Feature(100_000, 4, 1),), batch_size=2048, skew=skew)
+    batches = [each.indices.long() << 30 for each in itertools.islice(draw(load, CPU), 200)]
+    sample = [(load.batch_size, {"t": ids}) for ids in batches[:32]]
+    profile = Profile.from_batches({"t": capacity}, sample, dynamic=["t"])
+    spec = TableSpec(name="t", rows=capacity, dim=4, dynamic=True)
+    traffic = Traffic(spec, profile.tables["t"], Training(batch_size=load.batch_size), ranks=1)
+
+    module = TableBatchedEmbedding([DynamicTable("t", capacity, 4)], optim.SGD(), device=CPU)
+    inserts = []
+    for ids in batches:
+        module(ids, torch.arange(len(ids) + 1)).sum().backward()
+        inserts.append(module.cache_stats().dynamic["t"].inserts)
+    assert traffic.new_ids == pytest.approx((inserts[-1] - inserts[-51]) / 50, rel=0.15)
+
+
+def test_ids_that_fit_their_capacity_are_never_new_once_all_are_seen():
+    spec = TableSpec(name="t", rows=1000, dim=4, dynamic=True, skew=1.05)
+    assert Traffic(spec, None, Training(batch_size=64), ranks=1).new_ids == pytest.approx(
+        0, abs=1e-3
+    )

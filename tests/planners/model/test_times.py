@@ -59,7 +59,8 @@ def test_only_lfu_writes_victims_back_into_the_pages_that_it_reads():
 def test_host_tables_within_reach_move_at_the_bandwidth_of_the_bus():
     table = TableSpec(name="t", rows=8_000_000, dim=128, ids_per_bag=8)
     pins = {"t": Constraint(placement="uvm")}
-    [predicted] = make_plan([table], ROOMY, Training(batch_size=8192), constraints=pins).ranks
+    hardware = ROOMY.model_copy(update={"costs": Costs(host_reach_gb=5)})
+    [predicted] = make_plan([table], hardware, Training(batch_size=8192), constraints=pins).ranks
     assert predicted.transfer_ms == pytest.approx(
         predicted.misses * 2 * 512 / (1e6 * ROOMY.costs.host_gb_s)
     )
@@ -67,7 +68,16 @@ def test_host_tables_within_reach_move_at_the_bandwidth_of_the_bus():
 
 @pytest.mark.parametrize("module_ms", [0.1, 50])
 def test_a_step_is_its_longest_part_and_only_prefetch_hides_transfers(module_ms):
-    hardware = ROOMY.model_copy(update={"costs": Costs(module_ms=module_ms, overlap=1)})
+    costs = Costs(module_ms=module_ms, overlap=1, launch_share=0, contention=0)
+    hardware = ROOMY.model_copy(update={"costs": costs})
     ahead, late = (rank("dcn", 0.1, hardware, prefetch) for prefetch in (1, 0))
     assert ahead.step_ms == pytest.approx(max(ahead.issue_ms, ahead.lookup_ms, ahead.transfer_ms))
     assert late.step_ms == pytest.approx(max(late.issue_ms, late.lookup_ms + late.transfer_ms))
+
+
+def test_launches_lengthen_lookups_and_lookups_lengthen_transfers():
+    costs = Costs(module_ms=0.1, overlap=1, launch_share=0.2, contention=0.5)
+    hardware = ROOMY.model_copy(update={"costs": costs})
+    in_hbm, cached = (rank("dcn", fraction, hardware) for fraction in (None, 0.1))
+    assert in_hbm.step_ms == pytest.approx(in_hbm.lookup_ms + 0.02)
+    assert cached.step_ms == pytest.approx(cached.transfer_ms + cached.lookup_ms / 2)
