@@ -57,11 +57,11 @@ class Costs(Spec):
     host_reach_gb: float = Field(default=2.78, gt=0)
     """Host memory whose translations the device keeps, so that they cost nothing."""
     overlap: float = Field(default=0.95, ge=0, le=1)
-    """Of issuing, lookups and transfers, the share of the shorter two that the longest hides."""
+    """Of issuing, lookups and transfers, how much of the rest the longest can hide."""
     launch_share: float = Field(default=0.127, ge=0, le=1)
     """The device's time to start a step's kernels, as a share of the CPU's to issue them."""
     contention: float = Field(default=0.288, ge=0, le=1)
-    """How far lookups hold up the transfers beside them, as a share of their own time."""
+    """The share of the lookups' time by which they hold up the transfers beside them."""
     keymap_ms: float = Field(default=0.24, gt=0)
     """CPU time to issue the step of one module's key map."""
     keymap_id_ns: float = Field(default=0.0719, gt=0)

@@ -17,7 +17,9 @@ from planners.spec import ON_WHOLE_HOSTS, Sharding, TableSpec
 from sharded_tbe.sizing import STATE_BYTES
 
 # Finding a victim for a new id and relinking its row takes as long as finding this many known ids.
+# That was measured on an H100, and calibration does not fit it.
 _SEARCHES_PER_NEW_ID = 11
+_FP32_BYTES = 4
 _BURST_BYTES = 64  # Device memory moves no less at once.
 
 
@@ -228,7 +230,7 @@ class Shards:
         if self.table.frozen:
             return weights
         # With its rounding, a row of 16-bit weights takes as long to write as one of 32-bit ones.
-        written = max(self.dim * STATE_BYTES, _BURST_BYTES)
+        written = max(self.dim * _FP32_BYTES, _BURST_BYTES)
         state = self._element_state_bytes + self.table.row_states * _BURST_BYTES
         return 2 * weights + written + 2 * state
 

@@ -18,7 +18,7 @@ class RowCounter:
         self.rows = rows
         self._dynamic = dynamic
         self.ids = 0  # All the ids that were added, tracked or not.
-        self.has_raw_ids = False  # Whether a dynamic table got an id that is not a row's number.
+        self.has_ids_beyond_rows = False  # Only in a dynamic table do such ids count.
         self.counts = np.zeros(0)  # The uses of each tracked row, in the order of `_hashes`.
         self._capacity = capacity
         self._hashes = np.zeros(0, np.uint64)  # Always sorted.
@@ -38,7 +38,7 @@ class RowCounter:
         self.ids += len(ids)
         is_outside = (ids < 0) | (ids >= self.rows)
         if self._dynamic:
-            self.has_raw_ids |= bool(is_outside.any())
+            self.has_ids_beyond_rows |= bool(is_outside.any())
         else:
             ids = np.where(is_outside, 0, ids)
         hashes = _hash(ids)

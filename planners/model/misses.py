@@ -98,9 +98,9 @@ class CacheModel:
         """[cache sizes, rates]: the chance that a row is resident, at each size in `slots`.
 
         `ids_per_example` counts all ids of the cache's module, as they set the pace of LFU's aging.
+        The chance is 0 at rates below and above those that have rows.
         """
         sizes = np.atleast_1d(np.asarray(slots, dtype=float))
-        # Most rates have no rows, and are left at 0.
         used = _span_of_rates(popularity)
         in_flight = -np.expm1(-np.outer(self._examples_in_flight(popularity, sizes), RATES[used]))
         rows_in_flight = popularity[used] * in_flight
@@ -127,7 +127,7 @@ class CacheModel:
         return np.maximum(needed - np.atleast_1d(slots), 0) / batches
 
     def _examples_in_flight(self, popularity: Array, sizes: Array) -> Array:
-        """Those of the fetched batches, for each cache size or once for all."""
+        """The examples in the fetched batches, for each cache size or once for all sizes."""
         batches = np.array([self._fewest_fetched_batches])
         if self.most_batches_per_sweep > 1:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)

@@ -23,6 +23,7 @@ RATES: Array = 2.0 ** (
 # Under Zipf's law the 16 most used rows are groups of one. Each later group ends 10% further on
 # than the last, up to the 2**40 rows that a table may have.
 _ZIPF_GROUP_EDGES = np.concatenate([np.arange(16.0), 16 * 1.1 ** np.arange(263)])
+_ROUNDING = 1.01  # A profile's estimate of a table's rows may be this much too high.
 
 
 class RowGroups(NamedTuple):
@@ -80,3 +81,14 @@ def distinct_rows(popularity: Array, examples: float) -> float:
 def rows_above(popularity: Array) -> Array:
     """For each rate, the number of rows that are used more often than that."""
     return np.cumsum(popularity[..., ::-1], -1)[..., ::-1] - popularity
+
+
+def held_in(id_popularity: Array, rows: float) -> Array:
+    """The popularity of a dynamic table's rows, if more ids than that take turns in them.
+
+    The most used ids each keep a row, and the uses of the others are spread over all rows.
+    """
+    if id_popularity.sum() <= _ROUNDING * rows:
+        return id_popularity
+    kept = np.clip(rows - rows_above(id_popularity), 0, id_popularity)
+    return to_grid(RATES + (id_popularity - kept) @ RATES / rows, kept)

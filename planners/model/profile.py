@@ -12,7 +12,7 @@ from planners.files import read_json
 from planners.model.counting import RowCounter
 from planners.model.fitting import fit_popularity
 from planners.model.misses import CacheModel
-from planners.model.popularity import RATES, Array, RowGroups, distinct_rows
+from planners.model.popularity import RATES, Array, RowGroups, distinct_rows, held_in
 from planners.spec import MAX_ROWS, Spec
 from sharded_tbe._util.checks import check_choice, check_count, check_names
 from sharded_tbe._util.files import write_file
@@ -22,8 +22,8 @@ from sharded_tbe.sizing import Policy
 # To keep a profile's file short, its numbers are rounded and its emptiest groups are left out.
 _SIGNIFICANT_DIGITS = 6
 _FEWEST_ROWS_IN_GROUP = 1e-4
-# A dynamic table's ids may outnumber its capacity, up to this many for each one in the sample.
-_MOST_IDS_PER_SEEN_ID = 8
+# The fit for a dynamic table allows for this many times its capacity, or the ids in the sample.
+_ROOM_FOR_UNSEEN_IDS = 8
 
 
 class TableProfile(Spec):
@@ -35,7 +35,10 @@ class TableProfile(Spec):
     seen_rows: NonNegativeFloat
     """The different rows in the sample."""
     popularity: tuple[tuple[NonNegativeFloat, NonNegativeFloat], ...] = Field(min_length=1)
-    """Groups of equally used rows: a row's share of the lookups, and the number of rows."""
+    """Groups of equally used rows: a row's share of the lookups, and the number of rows.
+
+    Those of a dynamic table are ids, which may outnumber its rows.
+    """
 
     def on_grid(self, ids_per_example: float | None = None) -> Array:
         """The popularity on the common grid, at the sample's ids per example or at another."""
@@ -103,7 +106,7 @@ class Profile(Spec):
         """A batch's expected distinct misses in a warm cache of `tables`, by default all."""
         check_choice("policy", policy, Policy)
         sharing = [self.tables[name] for name in (self.tables if tables is None else tables)]
-        popularity = np.sum([table.on_grid() for table in sharing], axis=0)
+        popularity = np.sum([held_in(table.on_grid(), table.rows) for table in sharing], axis=0)
         ids_per_example = sum(table.ids_per_example for table in sharing)
         cache = CacheModel(batch_size, prefetch=prefetch, policy=policy)
         return cache.misses(popularity, cache.residency(popularity, ids_per_example, slots)).item()
@@ -132,8 +135,8 @@ def _table_profile(counter: RowCounter, examples: int) -> TableProfile:
     groups = [(1 / counter.rows, float(counter.rows))]
     if counter.ids:
         rows = counter.rows * tracked
-        if counter.has_raw_ids:
-            rows = max(rows, _MOST_IDS_PER_SEEN_ID * len(counter.counts))
+        if counter.has_ids_beyond_rows:
+            rows = _ROOM_FOR_UNSEEN_IDS * max(rows, len(counter.counts))
         sizes = fit_popularity(counter.counts, rows, examples) / tracked
         shares = RATES * examples / counter.ids
         groups = [

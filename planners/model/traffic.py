@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from planners.model.misses import CacheModel
-from planners.model.popularity import Array, distinct_rows, zipf_groups
+from planners.model.popularity import Array, distinct_rows, held_in, zipf_groups
 from planners.model.profile import TableProfile
 from planners.spec import TableSpec, Training
 
@@ -55,19 +55,22 @@ class Traffic:
         self.assumption: str | None
         if profile and table.skew is None:
             self.assumption = None
-            self.popularity = profile.on_grid(self.ids_per_example)
+            self._id_popularity = profile.on_grid(self.ids_per_example)
         else:
             self.assumption = "assumed uniform" if table.skew is None else f"Zipf {table.skew:g}"
             groups = zipf_groups(table.rows, table.skew or 0)
-            self.popularity = groups.popularity(self.ids_per_example)
-        self.distinct_rows = distinct_rows(self.popularity, self.global_batch_size)
+            self._id_popularity = groups.popularity(self.ids_per_example)
+        self.popularity = held_in(self._id_popularity, table.rows)
+        self.distinct_ids = distinct_rows(self._id_popularity, self.global_batch_size)
+        self.distinct_rows = min(self.distinct_ids, table.rows)
 
     @cached_property
     def new_ids(self) -> float:
-        """A step's different ids that have no row in a dynamic table, which keeps the latest."""
-        table = replace(self.cache, prefetch=0, policy="lru")
-        kept = table.residency(self.popularity, self.ids_per_example, self.table.rows)
-        return float(table.misses(self.popularity, kept).item())
+        """A step's different ids that a dynamic table has to insert."""
+        # To its ids, the table is an LRU cache with a slot for each of its rows.
+        as_cache = replace(self.cache, prefetch=0, policy="lru")
+        kept = as_cache.residency(self._id_popularity, self.ids_per_example, self.table.rows)
+        return float(as_cache.misses(self._id_popularity, kept).item())
 
     def miss_curve(self, fractions: Array) -> MissCurve:
         """The misses of the table alone, behind caches that hold these shares of its rows."""

@@ -87,13 +87,13 @@ def _table_costs(plan: Plan) -> Iterator[InputLine]:
     if any(rank.host_bytes for rank in plan.ranks):
         value = f"{costs.host_gb_s:g} GB/s for each rank, both ways together"
         lines.append(_from_costs(hardware, "link to host memory", value, "host_gb_s"))
+    if any(rank.keymap_bytes for rank in plan.ranks):
+        value = f"{costs.keymap_ms:g} ms to issue, {costs.keymap_id_ns:g} ns for each id"
+        lines.append(_from_costs(hardware, "key maps", value, "keymap_ms", "keymap_id_ns"))
     for line in lines:
         if line.is_assumed and hardware.device == "cuda":
             line = line._replace(source="as measured on one H100, alone on its host")
         yield line
-    if any(rank.keymap_bytes for rank in plan.ranks):
-        value = f"{costs.keymap_ms:g} ms to issue, {costs.keymap_id_ns:g} ns for each id"
-        yield _from_costs(hardware, "key maps", value, "keymap_ms", "keymap_id_ns")
 
 
 def _dense_model(plan: Plan) -> Iterator[InputLine]:

@@ -23,7 +23,12 @@ def reason_for(problem: Problem, solution: Solution, table: int) -> str:
 def _placement_clauses(problem: Problem, solution: Solution, table: int) -> Iterator[str]:
     choice, constraint = solution.choices[table], problem.constraints[table]
     traffic = choice.shards.traffic
-    if len(constraint.placements) == 1:
+    is_too_small = (
+        traffic.table.dynamic and traffic.distinct_ids > _NEARLY_FULL * traffic.table.rows
+    )
+    if is_too_small:
+        yield f"TOO SMALL for a step's {traffic.distinct_ids:,.0f} ids, so some read zeros"
+    elif len(constraint.placements) == 1:
         yield "pinned"
     elif choice.placement == "hbm":
         yield f"fits; {_percent(traffic.distinct_rows / traffic.table.rows)} used a step"

@@ -99,8 +99,8 @@ def test_each_table_gets_the_placement_that_suits_its_ids():
 
 
 def test_a_table_that_no_cache_helps_is_uvm_when_staging_is_cheap():
-    slow_host = Hardware(hbm="4GiB", host="64GiB", costs=Costs(module_ms=2))
-    plan = make_plan(TABLES[1:3], slow_host, TRAINING)
+    slow_cpu = Hardware(hbm="4GiB", host="64GiB", costs=Costs(module_ms=2))
+    plan = make_plan(TABLES[1:3], slow_cpu, TRAINING)
     assert [table.placement for table in plan.tables.values()] == ["cached", "uvm"]
     assert "seldom reused" in plan.tables["flat"].reason
 

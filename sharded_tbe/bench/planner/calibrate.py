@@ -63,6 +63,7 @@ FITTED = (
     "keymap_ms",
     "keymap_id_ns",
 )
+_SHARES = ("launch_share", "contention")  # These cannot pass 1.
 _PULL = 0.05  # towards the starting constants, for those that the probes hardly tell apart
 _RANGE = 10  # no constant ends further than this factor from its start
 
@@ -140,7 +141,8 @@ def fit(probes: Sequence[Probe], start: Costs) -> Costs:
         ratios = [probe.predicted_ms(costs(x)) / probe.measured_ms for probe in probes]
         return np.concatenate([np.log(ratios), _PULL * x])
 
-    bounds = -np.log(_RANGE), np.log(_RANGE)
+    factors = [1 / getattr(start, name) if name in _SHARES else _RANGE for name in FITTED]
+    bounds = -np.log(_RANGE), np.log(np.minimum(factors, _RANGE))
     best = least_squares(errors, np.zeros(len(FITTED)), bounds=bounds, ftol=1e-2, max_nfev=12).x
     fitted = costs(best)
     return start.model_copy(update={name: float(f"{getattr(fitted, name):.3g}") for name in FITTED})

@@ -209,18 +209,19 @@ def _move_block(
 
 
 @triton.jit
-def _positions(first: Tile, length: Tile, pages: Tile, BLOCK: tl.constexpr) -> Tile:
-    """The block of the lists that follows `first` earlier positions.
+def _positions(done: Tile, length: Tile, pages: Tile, BLOCK: tl.constexpr) -> Tile:
+    """The block of positions in the lists that comes after `done` positions.
 
     Where rows lie close together the link bounds their speed, and where they lie apart translation
     does. A block that takes from both halves of the lists keeps both busy. But the GPU then has to
-    keep twice the pages translated, which costs more than it gains if few rows share a page.
+    keep twice the pages translated, which costs more than it gains with fewer rows than the host
+    tables have `pages`.
     """
     HALF: tl.constexpr = (BLOCK + 1) // 2
     lane = tl.arange(0, BLOCK)
     second_half = tl.cdiv(length, BLOCK) * HALF
-    from_both = first // 2 + lane % HALF + lane // HALF * second_half
-    return tl.where((length > pages) & (BLOCK > 1), from_both, first + lane)
+    from_both = done // 2 + lane % HALF + lane // HALF * second_half
+    return tl.where((length > pages) & (BLOCK > 1), from_both, done + lane)
 
 
 @kernel
@@ -233,14 +234,14 @@ def _transfer(
     WIDTH: tl.constexpr,
     LATE: tl.constexpr,
 ) -> None:
-    """Programs take blocks in turn, so that together they sweep host memory once, in order."""
+    """Programs take blocks in turn, so that together they sweep host memory once."""
     columns = tl.arange(0, WIDTH)[None, :]
-    first = tl.program_id(0) * BLOCK
+    done = tl.program_id(0) * BLOCK
     length = size
     if job.length is not None:
         length = load(job.length, 0)
-    while first < length:
-        position = _positions(first, length, pages, BLOCK)
+    while done < length:
+        position = _positions(done, length, pages, BLOCK)
         inside = position < length
         any_rows = True
         if LATE:  # Most blocks have no late row.
@@ -248,4 +249,4 @@ def _transfer(
             any_rows = tl.max(late.to(tl.int32)) > 0
         if any_rows:
             _move_block(buffers, job, position, inside, columns, LATE)
-        first += tl.num_programs(0) * BLOCK
+        done += tl.num_programs(0) * BLOCK

@@ -50,6 +50,12 @@ def test_probes_that_all_take_the_same_time_give_bounded_constants():
         assert 0.099 <= value / getattr(Costs(), name) <= 10.1
 
 
+def test_a_device_on_which_nothing_overlaps_gets_constants_that_jobs_accept():
+    serial = Costs(overlap=0, contention=1)
+    timed = [replace(probe, measured_ms=probe.predicted_ms(serial)) for probe in probes()]
+    assert 0.8 < Costs(**fit(timed, Costs()).model_dump()).contention <= 1
+
+
 def test_each_part_of_a_step_is_by_far_the_longest_in_some_probes():
     ranks = [probe.plan.ranks[0] for probe in probes()]
     parts = np.array([[rank.issue_ms, rank.lookup_ms, rank.transfer_ms] for rank in ranks])

@@ -96,7 +96,7 @@ def test_a_profile_takes_any_id_of_a_dynamic_table(ids):
     assert seen == {"dynamic": (5, 5), "static": (5, 1)}
 
 
-@pytest.mark.parametrize("capacity", [1000, 10**6])
+@pytest.mark.parametrize("capacity", [5000, 10**6])
 def test_ids_that_differ_only_in_their_high_bits_are_told_apart(capacity):
     ids = ((10**6) ** np.random.default_rng(0).random(40_000)).astype(int) << 40
     profile = Profile.from_batches({"t": capacity}, [(20_000, {"t": ids[:20_000]})], dynamic=["t"])
@@ -105,11 +105,13 @@ def test_ids_that_differ_only_in_their_high_bits_are_told_apart(capacity):
     assert plan.tables["t"].distinct_rows == pytest.approx(len(np.unique(ids[-4096:])), rel=0.08)
 
 
-@pytest.mark.parametrize(("capacity", "skew"), [(10_000, 1.05), (30_000, 1.05), (10_000, 0)])
-def test_predicted_new_ids_are_those_that_a_full_table_inserts(capacity, skew):
+@pytest.mark.parametrize(
+    ("capacity", "skew", "sampled"), [(10_000, 1.05, 32), (30_000, 1.05, 4), (10_000, 0, 32)]
+)
+def test_predicted_new_ids_are_those_that_a_full_table_inserts(capacity, skew, sampled):
     load = Workload(features=(Feature(100_000, 4, 1),), batch_size=2048, skew=skew)
     batches = [each.indices.long() << 30 for each in itertools.islice(draw(load, CPU), 200)]
-    sample = [(load.batch_size, {"t": ids}) for ids in batches[:32]]
+    sample = [(load.batch_size, {"t": ids}) for ids in batches[:sampled]]
     profile = Profile.from_batches({"t": capacity}, sample, dynamic=["t"])
     spec = TableSpec(name="t", rows=capacity, dim=4, dynamic=True)
     traffic = Traffic(spec, profile.tables["t"], Training(batch_size=load.batch_size), ranks=1)
@@ -127,3 +129,23 @@ def test_ids_that_fit_their_capacity_are_never_new_once_all_are_seen():
     assert Traffic(spec, None, Training(batch_size=64), ranks=1).new_ids == pytest.approx(
         0, abs=1e-3
     )
+
+
+def plan_for_uniform_ids(capacity, pin):
+    ids = np.random.default_rng(0).integers(100_000, size=40_000) << 30
+    profile = Profile.from_batches({"t": capacity}, [(len(ids), {"t": ids})], dynamic=["t"])
+    table = TableSpec(name="t", rows=capacity, dim=8, dynamic=True)
+    training = Training(batch_size=2048)
+    return make_plan([table], ROOMY, training, profile=profile, constraints={"t": pin}).tables["t"]
+
+
+def test_a_cache_of_all_rows_misses_none_however_many_ids_take_turns_in_them():
+    planned = plan_for_uniform_ids(10_000, Constraint(cache_fraction=1))
+    assert planned.misses == pytest.approx(0, abs=1)
+    assert "TOO SMALL" not in planned.reason
+
+
+def test_a_plan_says_that_a_batch_has_more_ids_than_the_capacity():
+    planned = plan_for_uniform_ids(1000, Constraint())
+    assert planned.reason.startswith("TOO SMALL for a step's 2,0")
+    assert planned.distinct_rows == 1000
