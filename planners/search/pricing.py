@@ -1,5 +1,6 @@
 """Choosing each table's option by putting a price on memory, for every amount of memory."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from planners.spec import Sharding
 _RULED_OUT_MS = 1e9
 # A shard overfills a rank if it takes this many times the mean rank's HBM.
 _OVERFULL = 1.05
+# Larger temporaries would each be fresh memory from the system, which is slow to touch.
+_COSTS_AT_ONCE = 2**16
 
 
 class Style(NamedTuple):
@@ -44,7 +47,13 @@ def choose_options(catalog: OptionCatalog, style: Style, levels: Array) -> Price
     """
     cache_prices = np.minimum(np.arange(len(PRICES)) + style.cache_markup, len(PRICES) - 1)
     shard_ms, shard_hbm = _shard_costs(catalog, cache_prices)
-    options = _cheapest_options(catalog, style, shard_ms, shard_hbm)
+    prices_at_once = max(1, _COSTS_AT_ONCE // len(shard_ms))
+    options = np.hstack(
+        [
+            _cheapest_options(catalog, style, PRICES[some], shard_ms[:, some], shard_hbm[:, some])
+            for some in np.array_split(range(len(PRICES)), math.ceil(len(PRICES) / prices_at_once))
+        ]
+    )
     at_price = np.arange(len(PRICES))
     # These are [tables, prices], for all shards of the cheapest option together.
     ms = shard_ms[options, at_price] * catalog.shards[options]
@@ -75,7 +84,7 @@ def _shard_costs(catalog: OptionCatalog, cache_prices: Indices) -> tuple[Array, 
 
 
 def _cheapest_options(
-    catalog: OptionCatalog, style: Style, shard_ms: Array, shard_hbm: Array
+    catalog: OptionCatalog, style: Style, prices: Array, shard_ms: Array, shard_hbm: Array
 ) -> Indices:
     """[tables, prices]: the option that costs least, with charges for shards too large to balance.
 
@@ -87,7 +96,7 @@ def _cheapest_options(
     unwanted = catalog.on_host & (not style.uses_host)
     if style.shardings:
         unwanted |= ~np.isin(catalog.sharding, style.shardings)
-    cost = shards * (shard_ms + PRICES * shard_hbm)
+    cost = shards * (shard_ms + prices * shard_hbm)
     # A table whose options are all unwanted keeps them all.
     unwanted &= ~np.logical_and.reduceat(unwanted, catalog.first_options)[catalog.table]
     cost[unwanted] = np.inf

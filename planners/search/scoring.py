@@ -99,8 +99,10 @@ class Scores:
         )
         issue_ms = np.broadcast_to(holdings.issue_ms()[..., None], scan_ms.shape)
         lookup_ms = holdings.sum(catalog.lookup_ms)[..., None] + scan_ms
-        # This is [paths, arrangements, ranks, prices].
-        self._path_ms = np.tensordot(problem.path_weights, [issue_ms, lookup_ms, transfer_ms], 1)
+        # This is [paths, arrangements, ranks, prices]. A matrix product would wake a thread on each
+        # core for it.
+        parts = [issue_ms, lookup_ms, transfer_ms]
+        self._path_ms = np.einsum("pq,q...->p...", problem.path_weights, parts)
         self._path_ms += holdings.sum(catalog.exchange_ms)[..., None]
         # A rank need not use all of its memory.
         self.rank_ms = np.minimum.accumulate(self._path_ms.max(0), 2)
