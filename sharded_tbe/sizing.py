@@ -27,6 +27,8 @@ IDS_PER_HALVING, BATCHES_PER_HALVING = 64, 8
 # A sweep fetches for at most this many batches, and for several only if they have no more distinct
 # rows than this. The more rows it moves, the more of them share a page.
 MOST_SWEEP_BATCHES, SWEEP_ROWS = 6, 2_500_000
+# The rows of this many queued batches, which come after those of a sweep, are evicted last.
+NEXT_USES = 4
 # With this many batches prefetched, the rows of a full sweep move while the one before it trains.
 DEEP_PREFETCH = 2 * MOST_SWEEP_BATCHES - 1
 # A module keeps this many batches in flight beside the newest. The deepest useful prefetch leaves

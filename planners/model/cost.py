@@ -21,6 +21,7 @@ from sharded_tbe.sizing import STATE_BYTES
 _SEARCHES_PER_NEW_ID = 11
 _FP32_BYTES = 4
 _BURST_BYTES = 64  # Device memory moves no less at once.
+_LEAST_GATHERED_DIM = 32  # A narrower row leaves a part of a line of the device's cache unused.
 
 
 class ModuleKey(NamedTuple):
@@ -124,11 +125,6 @@ class Shards:
         vectors = self._bags if self.table.pooled else self._ids
         return OUTPUT_BYTES * self.dim * vectors
 
-    @property
-    def _passes(self) -> int:
-        """Rows and outputs are read or written in the forward pass, and again if they train."""
-        return 1 if self.table.frozen else 2
-
     # Memory.
 
     @cached_property
@@ -214,14 +210,21 @@ class Shards:
             ns += self._ids * costs.keymap_id_ns + self.row_share * self.traffic.new_ids * new_id_ns
         # Each id reads its row in the forward pass, and its bag's gradient in the backward pass.
         gathered = self.table.weight_bytes + (0 if self.table.frozen else OUTPUT_BYTES)
-        ns += self._ids * self.dim * gathered / costs.gather_gb_s
+        ns += self._ids * max(self.dim, _LEAST_GATHERED_DIM) * gathered / costs.gather_gb_s
         streamed = self._distinct_rows * self._streamed_row_bytes
-        streamed += self._passes * self._output_bytes
+        streamed += self._output_bytes + self._streamed_gradient_bytes
         ns += streamed / costs.hbm_gb_s
         if self.layout.replicated:
             # A dense update reads the gradient, and reads and writes every row.
             ns += 3 * self.rows * self.row_bytes / costs.hbm_gb_s
         return ns / NS_PER_MS
+
+    @property
+    def _streamed_gradient_bytes(self) -> Array | float:
+        """The backward pass reads the output's gradient out of order, a vector at a time."""
+        if self.table.frozen:
+            return 0
+        return self._output_bytes * max(_BURST_BYTES / (OUTPUT_BYTES * self.dim), 1)
 
     @property
     def _streamed_row_bytes(self) -> int:

@@ -50,6 +50,7 @@ class _SharedCaches(NamedTuple):
     slots: Array
     slot_bytes: Array
     residency: Array  # [ranks, rates]: the chance that a row is in the cache.
+    hit_chance: Array  # The same when a batch needs it.
     no_slot_share: Array  # The share of the misses that find every slot in use.
     batches_per_sweep: Array
 
@@ -113,7 +114,7 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
         lookup_ms += caches.slots * costs.slot_ns / NS_PER_MS
         for table, choice in on_host.items():
             shards, traffic, holders = choice.shards, choice.shards.traffic, list(choice.ranks)
-            unsharded_misses = traffic.cache.misses(traffic.popularity, caches.residency[holders])
+            unsharded_misses = traffic.cache.misses(traffic.popularity, caches.hit_chance[holders])
             shard_misses = shards.row_share * unsharded_misses
             no_slot = shard_misses * caches.no_slot_share[holders]
             shard_transfer_ms = shards.transfer_ms(
@@ -170,18 +171,19 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
     slots += staging_slots(uvm_rows)
 
     model = members[0].shards.traffic.cache  # All tables have the same.
-    residency = np.zeros((ranks, len(RATES)))
+    residency, hit_chance = np.zeros((2, ranks, len(RATES)))
     no_slot_share, batches_per_sweep = np.zeros(ranks), np.ones(ranks)
     previous = None
     for rank in np.flatnonzero(slots):
         # The shards of a table that is cut by row give many ranks in a row the same cache.
         cache = (slots[rank], ids_per_example[rank], popularity[rank].tobytes())
         if cache != previous:
-            [resident] = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
-            misses = model.misses(popularity[rank], resident).item()
+            resident = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
+            hits = model.hit_chance(popularity[rank], slots[rank], resident)
+            misses = model.misses(popularity[rank], hits).item()
             no_slot = model.no_slot(popularity[rank], slots[rank]).item()
             batches = int(model.batches_per_sweep(popularity[rank], slots[rank]).item())
             previous = cache
-        residency[rank], batches_per_sweep[rank] = resident, batches
+        residency[rank], hit_chance[rank], batches_per_sweep[rank] = resident, hits, batches
         no_slot_share[rank] = min(1, no_slot / max(misses, 1e-9))
-    return _SharedCaches(slots, slot_bytes, residency, no_slot_share, batches_per_sweep)
+    return _SharedCaches(slots, slot_bytes, residency, hit_chance, no_slot_share, batches_per_sweep)

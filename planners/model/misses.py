@@ -23,6 +23,7 @@ from sharded_tbe.sizing import (
     BATCHES_PER_HALVING,
     IDS_PER_HALVING,
     MOST_SWEEP_BATCHES,
+    NEXT_USES,
     SWEEP_ROWS,
     Policy,
 )
@@ -116,9 +117,22 @@ class CacheModel:
         residency[:, used] = resident * has_room
         return residency
 
-    def misses(self, popularity: Array, residency: Array) -> Array:
+    def hit_chance(self, popularity: Array, slots: ArrayLike, residency: Array) -> Array:
+        """[cache sizes, rates]: the chance that a row is resident when a batch needs it.
+
+        With a deep prefetch that is more than its `residency`, as the cache knows what comes next.
+        """
+        if self.prefetch <= 1:
+            return residency
+        sizes, used = np.atleast_1d(slots), _span_of_rates(popularity)
+        examples = self.batch_size * self._batches_foreseen(popularity, sizes)
+        chance = residency.copy()
+        chance[:, used] = 1 - (1 - residency[:, used]) * np.exp(-np.outer(examples, RATES[used]))
+        return chance
+
+    def misses(self, popularity: Array, hit_chance: Array) -> Array:
         """For each cache size, the distinct rows of a batch that are not resident."""
-        return (1 - residency) @ (popularity * chance_of_use(self.batch_size))
+        return (1 - hit_chance) @ (popularity * chance_of_use(self.batch_size))
 
     def no_slot(self, popularity: Array, slots: ArrayLike) -> Array:
         """For each cache size, the distinct rows of a batch that find every slot in use."""
@@ -132,6 +146,18 @@ class CacheModel:
         if self.most_batches_per_sweep > 1:
             batches = np.minimum(2 * self.batches_per_sweep(popularity, sizes), self.prefetch + 1)
         return self.batch_size * batches
+
+    def _batches_foreseen(self, popularity: Array, sizes: Array) -> Array:
+        """For each cache size, how many batches longer a row stays if it is about to be used.
+
+        A sweep evicts no row of its own batches, nor of the next few in the queue. That takes
+        slots beside those of the batch in training and of the next one.
+        """
+        per_sweep = self.batches_per_sweep(popularity, sizes)
+        queued = np.clip(self.prefetch + 1 - 2 * per_sweep, 0, NEXT_USES)
+        spare_slots = sizes - distinct_rows(popularity, 2 * self.batch_size)
+        spare = spare_slots / max(distinct_rows(popularity, self.batch_size), 1)
+        return np.clip(spare, 0, (per_sweep - 1) / 2 + queued)
 
     def _chance_kept(self, sizes: Array, ids_per_example: float) -> _ChancesKept:
         chances = _chances_by_window(self.policy, self.batch_size, self.examples_seen)

@@ -10,7 +10,7 @@ import torch
 from sharded_tbe.kernels.buffers import PENDING, Buffers
 from sharded_tbe.kernels.cache.policies import MOST_USES, POLICIES
 from sharded_tbe.kernels.cache.scan import DirtyCredit, Ranking
-from sharded_tbe.kernels.cache.select import NEVER, NEXT_USES, Pairs
+from sharded_tbe.kernels.cache.select import NEVER, Pairs
 from sharded_tbe.kernels.cache.slots import NO_HISTORY, SWEEP_NUMBERS, UNIQUE, Slots, entries_torch
 from sharded_tbe.kernels.cache.touch import Misses, SweepPart
 from sharded_tbe.kernels.cache.transfer import Transfer
@@ -18,6 +18,7 @@ from sharded_tbe.kernels.ops import ops_for
 from sharded_tbe.sizing import (
     BATCHES_PER_HALVING,
     IDS_PER_HALVING,
+    NEXT_USES,
     SWEEP_ROWS,
     Policy,
     batches_per_sweep,

@@ -14,11 +14,11 @@ import triton.language as tl
 from sharded_tbe.kernels.access import add, load, store
 from sharded_tbe.kernels.launch import Aligned, Ptr, cdiv, kernel
 from sharded_tbe.kernels.tiles import shared_grid
+from sharded_tbe.sizing import NEXT_USES
 
 PRIORITIES = tl.constexpr(64)
 NEVER = tl.constexpr(PRIORITIES.value - 1)  # The priority of what may not be picked.
 # Below that come the rows that queued batches will use, from the next batch down to the latest.
-NEXT_USES = 4
 MOST_PRIORITY = tl.constexpr(NEVER.value - NEXT_USES - 1)  # Of any other row in a slot.
 
 _BLOCK, _MOST_PROGRAMS = 1024, 1024

@@ -1,6 +1,7 @@
 """The planner's predictions against the module itself."""
 
 import itertools
+from collections import deque
 
 import numpy as np
 import pytest
@@ -70,31 +71,37 @@ def test_a_module_past_two_billion_rows_has_wider_slots():
     assert plan.ranks[0].cache_bytes == memory.cache_bytes + memory.cache_slots
 
 
-def misses_of(rows, batch_size, sample, warmup, later, fraction, policy="lfu", seen=None):
+def misses_of(rows, batch_size, sample, warmup, later, fraction, **training):
     """Misses a batch over `later`: as planned from `sample`, and as the cache counts them."""
+    training = Training(batch_size=batch_size, **training)
     profile = Profile.from_batches(rows, ((batch_size, batch) for batch in sample))
     plan = make_plan(
         [TableSpec(name=name, rows=count, dim=16) for name, count in rows.items()],
         ROOMY,
-        Training(batch_size=batch_size, cache_policy=policy, examples=seen),
+        training,
         profile=profile,
         constraints=dict.fromkeys(rows, Constraint(cache_fraction=fraction)),
     )
-    module = module_of(plan, optim.SGD(), device="cpu", cache=Cache(policy=policy))
+    module = module_of(plan, optim.SGD(), device="cpu", cache=Cache(policy=training.cache_policy))
 
     def tensors(batch):
         lengths = np.repeat([len(ids) // batch_size for ids in batch.values()], batch_size)
         offsets = torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
         return torch.from_numpy(np.concatenate(list(batch.values()))), offsets
 
-    waiting = None
-    for step, batch in enumerate(map(tensors, [*warmup, *later])):
-        if step == len(warmup):
-            module.reset_cache_stats()
-        module.prefetch(*batch)
-        if waiting:
-            module(*waiting).sum().backward()
-        waiting = batch
+    def train(batches):
+        waiting = deque()
+        for batch in map(tensors, batches):
+            module.prefetch(*batch)
+            waiting.append(batch)
+            if len(waiting) > training.prefetch:
+                module(*waiting.popleft()).sum().backward()
+        for batch in waiting:
+            module(*batch).sum().backward()
+
+    train(warmup)
+    module.reset_cache_stats()
+    train(later)
     return plan.ranks[0].misses, module.cache_stats().unique_misses / len(later)
 
 
@@ -125,9 +132,20 @@ def test_predicted_misses_on_later_batches(skew, fraction, policy):
     batches = zipf_batches(rows, ids, skew, 300 if skew and fraction > 0.1 else 80)
     # The sample touches only a small part of the rows that the larger caches hold.
     predicted, counted = misses_of(
-        rows, 512, batches[:8], batches[8:-30], batches[-30:], fraction, policy
+        rows, 512, batches[:8], batches[8:-30], batches[-30:], fraction, cache_policy=policy
     )
     assert predicted == pytest.approx(counted, rel=0.1)
+
+
+@pytest.mark.parametrize(("skew", "fraction", "policy"), [(0, 0.2, "lfu"), (1.05, 0.05, "lru")])
+def test_predicted_misses_count_the_rows_that_queued_batches_keep(skew, fraction, policy):
+    rows, ids = {"a": 200_000, "b": 100_000}, {"a": 384 * 12, "b": 384 * 4}
+    batches = zipf_batches(rows, ids, skew, 160)
+    sample, warmup, later = batches[:32], batches[32:70], batches[70:]
+    predicted, counted = misses_of(
+        rows, 384, sample, warmup, later, fraction, cache_policy=policy, prefetch=11
+    )
+    assert predicted == pytest.approx(counted, rel=0.05)
 
 
 def criteo_batches(shared_data, batch_size):
@@ -147,6 +165,6 @@ def test_predicted_misses_on_criteo(shared_data, fraction):
     rows, batches = criteo_batches(shared_data, 1024)
     seen = 1024 * (len(batches) - 8)  # the file is too short to warm the larger caches fully
     predicted, counted = misses_of(
-        rows, 1024, batches[:8], batches[:-16], batches[-16:], fraction, seen=seen
+        rows, 1024, batches[:8], batches[:-16], batches[-16:], fraction, examples=seen
     )
     assert predicted == pytest.approx(counted, rel=0.1)

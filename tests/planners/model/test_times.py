@@ -33,6 +33,12 @@ def test_lookups_take_the_measured_device_time(name, ms):
     assert rank(name).lookup_ms == pytest.approx(ms, rel=0.2)
 
 
+def test_narrow_rows_cost_more_than_their_bytes():
+    # This is the time to issue a step on the host where it was measured.
+    hardware = ROOMY.model_copy(update={"costs": Costs(module_ms=0.278)})
+    assert rank("seq-d8", hardware=hardware).step_ms == pytest.approx(0.35, rel=0.1)
+
+
 @pytest.mark.parametrize(
     ("fraction", "misses", "ms"),
     [(0.0134, 257_000, 6.62), (0.0428, 150_000, 4.0), (0.094, 103_000, 2.76)],
