@@ -10,6 +10,7 @@ import numpy as np
 
 from planners.model.cost import ModuleKey, Overhead, Shards
 from planners.model.memory import cache_slots, staging_slots
+from planners.model.misses import Residency
 from planners.model.popularity import RATES, Array
 from planners.model.problem import Problem
 from planners.model.traffic import MissCurve
@@ -49,8 +50,7 @@ class _SharedCaches(NamedTuple):
 
     slots: Array
     slot_bytes: Array
-    residency: Array  # [ranks, rates]: the chance that a row is in the cache.
-    hit_chance: Array  # The same when a batch needs it.
+    residency: Residency  # Its arrays are [ranks, rates].
     no_slot_share: Array  # The share of the misses that find every slot in use.
     batches_per_sweep: Array
 
@@ -114,12 +114,13 @@ def estimate(problem: Problem, choices: Sequence[Choice]) -> Estimate:
         lookup_ms += caches.slots * costs.slot_ns / NS_PER_MS
         for table, choice in on_host.items():
             shards, traffic, holders = choice.shards, choice.shards.traffic, list(choice.ranks)
-            unsharded_misses = traffic.cache.misses(traffic.popularity, caches.hit_chance[holders])
+            residency = Residency(*(chances[holders] for chances in caches.residency))
+            unsharded_misses = traffic.cache.misses(traffic.popularity, residency)
             shard_misses = shards.row_share * unsharded_misses
             no_slot = shard_misses * caches.no_slot_share[holders]
             shard_transfer_ms = shards.transfer_ms(
                 MissCurve(shard_misses, no_slot, caches.batches_per_sweep[holders]),
-                cached_share=caches.residency[holders] @ traffic.popularity / shards.table.rows,
+                cached_share=residency.at_any_time @ traffic.popularity / shards.table.rows,
                 rank_host_bytes=host_bytes[holders],
             )
             np.add.at(misses, holders, shard_misses)
@@ -171,7 +172,7 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
     slots += staging_slots(uvm_rows)
 
     model = members[0].shards.traffic.cache  # All tables have the same.
-    residency, hit_chance = np.zeros((2, ranks, len(RATES)))
+    residency = Residency(*np.zeros((2, ranks, len(RATES))))
     no_slot_share, batches_per_sweep = np.zeros(ranks), np.ones(ranks)
     previous = None
     for rank in np.flatnonzero(slots):
@@ -179,11 +180,11 @@ def _shared_caches(members: Sequence[Choice], ranks: int) -> _SharedCaches:
         cache = (slots[rank], ids_per_example[rank], popularity[rank].tobytes())
         if cache != previous:
             resident = model.residency(popularity[rank], ids_per_example[rank], slots[rank])
-            hits = model.hit_chance(popularity[rank], slots[rank], resident)
-            misses = model.misses(popularity[rank], hits).item()
+            misses = model.misses(popularity[rank], resident).item()
             no_slot = model.no_slot(popularity[rank], slots[rank]).item()
             batches = int(model.batches_per_sweep(popularity[rank], slots[rank]).item())
             previous = cache
-        residency[rank], hit_chance[rank], batches_per_sweep[rank] = resident, hits, batches
+        residency.at_any_time[rank], residency.when_needed[rank] = resident
+        batches_per_sweep[rank] = batches
         no_slot_share[rank] = min(1, no_slot / max(misses, 1e-9))
-    return _SharedCaches(slots, slot_bytes, residency, hit_chance, no_slot_share, batches_per_sweep)
+    return _SharedCaches(slots, slot_bytes, residency, no_slot_share, batches_per_sweep)

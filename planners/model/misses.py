@@ -65,6 +65,13 @@ class _ChancesKept(NamedTuple):
         return at_least + weight * (at_most - at_least)
 
 
+class Residency(NamedTuple):
+    """The chance that a row is in the cache. Each array is [cache sizes, rates]."""
+
+    at_any_time: Array
+    when_needed: Array  # With a deep prefetch this is more, as the cache knows what comes next.
+
+
 @dataclass(frozen=True)
 class CacheModel:
     """A cache after some number of independent examples; by default, its steady state.
@@ -95,8 +102,8 @@ class CacheModel:
         fitting = rows / max(distinct_rows(popularity, self.batch_size), 1)
         return np.clip(fitting, 1, self.most_batches_per_sweep)
 
-    def residency(self, popularity: Array, ids_per_example: float, slots: ArrayLike) -> Array:
-        """[cache sizes, rates]: the chance that a row is resident, at each size in `slots`.
+    def residency(self, popularity: Array, ids_per_example: float, slots: ArrayLike) -> Residency:
+        """The chance that a row is resident, at each size in `slots`.
 
         `ids_per_example` counts all ids of the cache's module, as they set the pace of LFU's aging.
         The chance is 0 at rates below and above those that have rows.
@@ -113,32 +120,30 @@ class CacheModel:
         # A cache that is smaller than the batches in flight holds only their most used rows.
         slots_left = sizes[:, None] - rows_above(rows_in_flight)
         has_room = (slots_left / np.maximum(rows_in_flight, 1e-12)).clip(0, 1)
-        residency = np.zeros((len(sizes), len(RATES)))
-        residency[:, used] = resident * has_room
-        return residency
-
-    def hit_chance(self, popularity: Array, slots: ArrayLike, residency: Array) -> Array:
-        """[cache sizes, rates]: the chance that a row is resident when a batch needs it.
-
-        With a deep prefetch that is more than its `residency`, as the cache knows what comes next.
-        """
+        at_any_time = np.zeros((len(sizes), len(RATES)))
+        at_any_time[:, used] = resident * has_room
         if self.prefetch <= 1:
-            return residency
-        sizes, used = np.atleast_1d(slots), _span_of_rates(popularity)
-        examples = self.batch_size * self._batches_foreseen(popularity, sizes)
-        chance = residency.copy()
-        chance[:, used] = 1 - (1 - residency[:, used]) * np.exp(-np.outer(examples, RATES[used]))
-        return chance
+            return Residency(at_any_time, when_needed=at_any_time)
 
-    def misses(self, popularity: Array, hit_chance: Array) -> Array:
+        examples = self.batch_size * self._batches_foreseen(popularity, sizes)
+        unforeseen = np.exp(-np.outer(examples, RATES[used]))
+        when_needed = np.zeros_like(at_any_time)
+        when_needed[:, used] = 1 - (1 - at_any_time[:, used]) * unforeseen
+        return Residency(at_any_time, when_needed)
+
+    def misses(self, popularity: Array, residency: Residency) -> Array:
         """For each cache size, the distinct rows of a batch that are not resident."""
-        return (1 - hit_chance) @ (popularity * chance_of_use(self.batch_size))
+        return (1 - residency.when_needed) @ (popularity * chance_of_use(self.batch_size))
 
     def no_slot(self, popularity: Array, slots: ArrayLike) -> Array:
         """For each cache size, the distinct rows of a batch that find every slot in use."""
-        batches = self._fewest_fetched_batches  # A cache this small fetches one batch at a time.
-        needed = distinct_rows(popularity, self.batch_size * batches)
-        return np.maximum(needed - np.atleast_1d(slots), 0) / batches
+        # A cache this small fetches one batch at a time.
+        return np.maximum(-self._spare_slots(popularity, slots), 0) / self._fewest_fetched_batches
+
+    def _spare_slots(self, popularity: Array, slots: ArrayLike) -> Array:
+        """For each cache size, its slots less the rows of the fewest fetched batches."""
+        needed = distinct_rows(popularity, self.batch_size * self._fewest_fetched_batches)
+        return np.atleast_1d(slots) - needed
 
     def _examples_in_flight(self, popularity: Array, sizes: Array) -> Array:
         """The examples in the fetched batches, for each cache size or once for all sizes."""
@@ -155,7 +160,7 @@ class CacheModel:
         """
         per_sweep = self.batches_per_sweep(popularity, sizes)
         queued = np.clip(self.prefetch + 1 - 2 * per_sweep, 0, NEXT_USES)
-        spare_slots = sizes - distinct_rows(popularity, 2 * self.batch_size)
+        spare_slots = self._spare_slots(popularity, sizes)
         spare = spare_slots / max(distinct_rows(popularity, self.batch_size), 1)
         return np.clip(spare, 0, (per_sweep - 1) / 2 + queued)
 

@@ -109,8 +109,7 @@ class Profile(Spec):
         popularity = np.sum([held_in(table.on_grid(), table.rows) for table in sharing], axis=0)
         ids_per_example = sum(table.ids_per_example for table in sharing)
         cache = CacheModel(batch_size, prefetch=prefetch, policy=policy)
-        residency = cache.residency(popularity, ids_per_example, slots)
-        return cache.misses(popularity, cache.hit_chance(popularity, slots, residency)).item()
+        return cache.misses(popularity, cache.residency(popularity, ids_per_example, slots)).item()
 
     def save(self, path: str | Path) -> None:
         """Write the profile as JSON, which `load` reads."""

@@ -76,8 +76,7 @@ class Traffic:
         """The misses of the table alone, behind caches that hold these shares of its rows."""
         slots = fractions * self.table.rows
         residency = self.cache.residency(self.popularity, self.ids_per_example, slots)
-        hit_chance = self.cache.hit_chance(self.popularity, slots, residency)
-        misses = self.cache.misses(self.popularity, hit_chance)
+        misses = self.cache.misses(self.popularity, residency)
         no_slot = np.minimum(self.cache.no_slot(self.popularity, slots), misses)
         return MissCurve(misses, no_slot, self.cache.batches_per_sweep(self.popularity, slots))
 
